@@ -1,0 +1,1 @@
+"""The decoder, its description, its folders on disk, and generation."""

@@ -1,0 +1,45 @@
+"""What generation, evaluation and training ask of a model."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from sparsegate.models.tokenizer import Tokenizer
+
+IGNORE = -100
+"""The target of a position that has no loss."""
+
+
+class LanguageModel(Protocol):
+    """A `torch.nn.Module` that predicts the next token: our decoder, or a wrapped transformers model."""
+
+    tokenizer: Tokenizer | None
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that the model was made for."""
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        """Map ids [B, L] to logits [B, L, V]."""
+
+    def loss(self, ids: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the mean cross-entropy, without auxiliary losses.
+
+        Args:
+            ids: [B, L].
+            targets: [B, L], the token that follows each position (already shifted), or IGNORE.
+            mask: [B, L], True for real tokens. Padding is on the right.
+        """
+
+    def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+        """Read ids [B, L] that follow those in `cache`; return the last position's logits [B, V] and the cache."""
+
+    def generate(self, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0) -> Tensor:
+        """Continue ids [B, L] to [B, L + max_new_tokens]. `models.generate` does it on top of `next_logits`."""
+
+    def save(self, folder: Path) -> None:
+        """Write the files that `sparsegate.load` reads, the tokenizer's among them, into a new or empty folder."""
+
+    def parameters(self) -> Iterator[nn.Parameter]: ...

@@ -1,0 +1,54 @@
+"""Where and how a model runs: its device, its mode and its tokenizer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from sparsegate.models.interface import LanguageModel
+from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """Resolve "auto" to the accelerator if there is one, and refuse a device that this machine lacks."""
+    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if name == "auto":
+        return best
+    present = ["cpu"]
+    if best.type != "cpu":
+        present += [best.type, *(f"{best.type}:{i}" for i in range(torch.accelerator.device_count()))]
+    if name not in present:
+        raise ValueError(f"device={name!r} is not available here; choose auto or {', '.join(present)}.")
+    return torch.device(name)
+
+
+def device_of(model: LanguageModel) -> torch.device:
+    return next(model.parameters()).device
+
+
+def module_of(model: LanguageModel) -> nn.Module:
+    """Return the model as the module that it is; a Protocol cannot say so."""
+    assert isinstance(model, nn.Module)
+    return model
+
+
+def tokenizer_of(model: LanguageModel) -> Tokenizer:
+    if model.tokenizer is None:
+        raise ValueError(f"The model has no tokenizer, so it cannot read text; put its {TOKENIZER_FILE} in its folder.")
+    return model.tokenizer
+
+
+@contextmanager
+def inference(model: LanguageModel) -> Iterator[None]:
+    """Run without gradients and in eval mode, where routing is causal."""
+    module = module_of(model)
+    was_training = module.training
+    if was_training:
+        module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        if was_training:
+            module.train()
