@@ -1,0 +1,54 @@
+"""The checks that stand between a caller's tensors and a kernel's raw pointers."""
+
+import torch
+from torch import Tensor
+
+from sparsegate.kernels.flow import Projection
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:
+    """The dtype that torch's linear would compute and answer in, autocast included."""
+    device = x.device.type
+    lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+    dtype = lowered if lowered and x.dtype != torch.float64 else x.dtype
+    for name, weight in weights.items():
+        if weight.dtype != x.dtype and (not lowered or torch.float64 in (x.dtype, weight.dtype)):
+            raise TypeError(f"x is {x.dtype} but {name} is {weight.dtype}; cast one of them, or use autocast.")
+    return dtype
+
+
+def check(name: str, tensor: Tensor, legend: str, shape: tuple[int | None, ...], x: Tensor, ids: bool = False) -> None:
+    """Require a dense tensor of floats (or `ids`) on x's device, of a shape in which None stands for any size."""
+    actual = tensor.shape
+    if actual != shape and (
+        len(actual) != len(shape) or any(size is not None and size != got for size, got in zip(shape, actual))  # noqa: B905
+    ):
+        sizes = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(actual)}, but must be {legend} = [{sizes}].")
+    if tensor.dtype not in (allowed := _INTEGERS if ids else _FLOATS):
+        raise TypeError(f"{name} is {tensor.dtype}; cast it to one of {', '.join(map(str, allowed))}.")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; make it dense with to_dense().")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}; move them to one device.")
+
+
+def check_routes(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
+    check("x", x, "[T, D]", (None, None), x)
+    check("expert_ids", expert_ids, "[T, K]", (x.shape[0], None), x, ids=True)
+    check("weights", weights, "[T, K]", expert_ids.shape, x)
+
+
+def check_projection(name: str, layer: Projection, legend: str, shape: tuple[int | None, ...], x: Tensor) -> None:
+    check(name, layer.weight, legend, shape, x)
+    experts, outputs, inputs = layer.weight.shape
+    if experts == 0:
+        raise ValueError(f"{name} holds no experts; its first dimension must be at least 1.")
+    if layer.bias is not None:
+        check(f"{name}'s bias", layer.bias, "[E, outputs]", (experts, outputs), x)
+    if layer.lora_a is not None and layer.lora_b is not None:
+        check(f"{name}'s LoRA A", layer.lora_a, "[E, rank, inputs]", (experts, None, inputs), x)
+        check(f"{name}'s LoRA B", layer.lora_b, "[E, outputs, rank]", (experts, outputs, layer.lora_a.shape[1]), x)

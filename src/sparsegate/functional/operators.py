@@ -1,0 +1,196 @@
+"""The operators registered with torch, each with its backward, fake and autograd rules.
+
+They are opaque to `torch.compile`, and check their arguments themselves: a backward pass sees tensors that may have
+been swapped since the forward pass.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsegate.functional.checks import check, check_projection, check_routes
+from sparsegate.kernels import flow
+from sparsegate.kernels.activations import Activation
+from sparsegate.kernels.backends import groups_class
+from sparsegate.kernels.flow import Projection
+from sparsegate.kernels.groups import Groups, Rows
+
+_LIBRARY = torch.library.Library("sparsegate", "DEF")
+
+
+def register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define an operator. `torch.library.custom_op` would do the same, at twice the cost a call."""
+    _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"sparsegate::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.sparsegate, name).default
+
+
+def _sort(expert_ids: Tensor, num_experts: int, rows: int, backend: str, dtype: torch.dtype) -> Groups:
+    groups = groups_class(backend, expert_ids.device, dtype, rows / num_experts)
+    return groups.sort(expert_ids, num_experts, rows, dtype)
+
+
+def _gradients_like(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor]:
+    return [
+        each.new_empty(each.mT.shape).mT if flow.is_transposed(each) else each.new_empty(each.shape)
+        for each, want in zip(tensors, wanted, strict=True)
+        if want and each is not None
+    ]
+
+
+def _spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    remaining = iter(gradients)
+    return tuple(next(remaining) if want else None for want in wanted)
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
+    raise NotImplementedError("sparsegate's operators have first derivatives only; drop create_graph=True.")
+
+
+# The experts. Both directions take the same arguments, which `_Experts` unpacks and checks.
+
+_PROJECTION = "Tensor {0}, Tensor? {0}_bias, Tensor? {0}_lora_a, Tensor? {0}_lora_b"
+_EXPERTS = (
+    f"Tensor x, Tensor weights, {_PROJECTION.format('up')}, {_PROJECTION.format('down')}, Tensor expert_ids, "
+    "SymInt rows, str activation, str backend, ScalarType dtype"
+)
+
+
+def check_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, up: Projection, down: Projection) -> None:
+    check_routes(x, expert_ids, weights)
+    check_projection("down", down, "[E, D, F]", (None, x.shape[1], None), x)
+    check_projection("up", up, "[E, 2F or F, D]", (down.weight.shape[0], None, x.shape[1]), x)
+
+
+class _Experts:
+    def __init__(self, x: Tensor, weights: Tensor, *arguments: Any) -> None:
+        self.expert_ids, self.rows, key, self.backend, self.dtype = arguments[8:]
+        up, down, activation = Projection(*arguments[:4]), Projection(*arguments[4:8]), Activation.from_key(key)
+        check_experts(x, self.expert_ids, weights, up, down)
+        self.num_experts, self.width, _ = up.weight.shape
+        if self.width != activation.inputs * down.weight.shape[2]:
+            raise ValueError(
+                f"up has shape {list(up.weight.shape)} and down {list(down.weight.shape)}, so F = "
+                f"{down.weight.shape[2]}; with {'a' if activation.gated else 'no'} gate in the activation, "
+                f"up must be [E, {'2F' if activation.gated else 'F'}, D]."
+            )
+        self.inputs = x, weights, up, down, activation
+
+    def groups(self) -> Groups:
+        return _sort(self.expert_ids, self.num_experts, self.rows, self.backend, self.dtype)
+
+
+def _experts(keep: bool, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    call = _Experts(x, *arguments)
+    out, pre = flow.forward(call.groups(), *call.inputs, keep)
+    return out, out.new_empty(0, call.width) if pre is None else pre
+
+
+def _fake_experts(keep: bool, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    call = _Experts(x, *arguments)
+    return x.new_empty(x.shape, dtype=call.dtype), x.new_empty(call.rows if keep else 0, call.width, dtype=call.dtype)
+
+
+def _experts_backward(wanted: list[bool], grad: Tensor, pre: Tensor, x: Tensor, *arguments: Any) -> list[Tensor]:
+    call = _Experts(x, *arguments)
+    check("grad", grad, "[T, D]", x.shape, x)
+    check("pre", pre, "[R, 2F or F]", (call.rows, call.width), x)
+    return [each for each in flow.backward(call.groups(), grad, pre, *call.inputs, wanted) if each is not None]
+
+
+experts = register("experts", f"(bool keep, {_EXPERTS}) -> (Tensor, Tensor)", _experts, _fake_experts)
+experts_backward = register(
+    "experts_backward",
+    f"(bool[] wanted, Tensor grad, Tensor pre, {_EXPERTS}) -> Tensor[]",
+    _experts_backward,
+    lambda wanted, grad, pre, *arguments: _gradients_like(arguments[:10], wanted),
+)
+
+
+def _save_experts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs[1:12])
+    ctx.settings = inputs[12:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_experts(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    gradients = experts_backward(ctx.needs_input_grad[1:11], grad, *ctx.saved_tensors, *ctx.settings)
+    return _spread(gradients, ctx.needs_input_grad)
+
+
+# One linear layer per expert, each row to one expert. With no ids, one expert takes every row.
+
+_LINEAR = f"Tensor x, {_PROJECTION.format('weight')}, Tensor? expert_ids, str backend, ScalarType dtype"
+
+
+class _Linear:
+    def __init__(self, x: Tensor, *arguments: Any) -> None:
+        self.x, self.layer = x, Projection(*arguments[:4])
+        self.expert_ids, self.backend, self.dtype = arguments[4:]
+        self.routed = self.expert_ids is not None
+        check("x", x, "[T, D]", (None, None), x)
+        check_projection("weight", self.layer, "[E, N, D]", (None if self.routed else 1, None, x.shape[1]), x)
+        if self.routed:
+            check("expert_ids", self.expert_ids, "[T, 1]", (x.shape[0], 1), x, ids=True)
+        self.shape = x.shape[0], self.layer.weight.shape[1]
+
+    def groups(self) -> Groups:
+        if self.routed:
+            return _sort(self.expert_ids, len(self.layer.weight), len(self.x), self.backend, self.dtype)
+        return groups_class(self.backend, self.x.device, self.dtype, len(self.x)).dense(self.x, self.dtype)
+
+    def to_tokens(self, groups: Groups, rows: Tensor) -> Tensor:
+        return groups.combine(rows, None, rows.dtype) if self.routed else rows
+
+
+def _linear(x: Tensor, *arguments: Any) -> Tensor:
+    call = _Linear(x, *arguments)
+    groups = call.groups()
+    terms = call.layer.terms(groups, Rows(x, call.routed))
+    return call.to_tokens(groups, groups.product(terms, call.layer.bias, call.dtype))
+
+
+def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:
+    call = _Linear(x, *arguments)
+    return x.new_empty(call.shape, dtype=call.dtype)
+
+
+def _linear_backward(wanted: list[bool], grad: Tensor, x: Tensor, *arguments: Any) -> list[Tensor]:
+    call = _Linear(x, *arguments)
+    check("grad", grad, "[T, N]", call.shape, x)
+    groups = call.groups()
+    back = call.layer.transposed().terms(groups, Rows(grad, call.routed))
+    d_x = call.to_tokens(groups, groups.product(back, None, x.dtype)) if wanted[0] else None
+    d_layer = call.layer.gradients(groups, back, Rows(x, call.routed), x.new_ones(len(x)), wanted[1:])
+    return [each for each in (d_x, *d_layer) if each is not None]
+
+
+linear = register("linear", f"({_LINEAR}) -> Tensor", _linear, _fake_linear)
+linear_backward = register(
+    "linear_backward",
+    f"(bool[] wanted, Tensor grad, {_LINEAR}) -> Tensor[]",
+    _linear_backward,
+    lambda wanted, grad, *arguments: _gradients_like(arguments[:5], wanted),
+)
+
+
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:6])
+    ctx.settings = inputs[6:]
+
+
+def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = linear_backward(ctx.needs_input_grad[:5], grad, *ctx.saved_tensors, *ctx.settings)
+    return _spread(gradients, ctx.needs_input_grad)
+
+
+torch.library.register_autograd(experts, _differentiate_experts, setup_context=_save_experts, lib=_LIBRARY)
+torch.library.register_autograd(linear, _differentiate_linear, setup_context=_save_linear, lib=_LIBRARY)
+torch.library.register_autograd(experts_backward, _refuse_second_derivative, lib=_LIBRARY)
+torch.library.register_autograd(linear_backward, _refuse_second_derivative, lib=_LIBRARY)

@@ -1,0 +1,108 @@
+"""The experts op, and dense layers on the same kernels."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sparsegate.functional import operators
+from sparsegate.functional.checks import compute_dtype
+from sparsegate.kernels.activations import Activation
+from sparsegate.kernels.flow import Projection
+
+
+def experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    activation: str | Activation | Callable[[Tensor], Tensor] = "swiglu",
+    backend: str = "auto",
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    up_lora: tuple[Tensor, Tensor] | None = None,
+    down_lora: tuple[Tensor, Tensor] | None = None,
+    post: Callable[[Tensor, Tensor], Tensor] | None = None,
+    max_rows: int | None = None,
+) -> Tensor:
+    """Send each token through its chosen experts and sum their weighted outputs. No token is dropped.
+
+        out[t] = sum over k of weights[t, k] * (down[e] @ activation(up[e] @ x[t] + up_bias[e]) + down_bias[e])
+
+    with e = expert_ids[t, k]. Weights are read in place through their strides, so `stack.mT` serves a transposed one.
+
+    Args:
+        x: [T, D].
+        expert_ids: [T, K] integers. The id E means "no expert": that pair adds nothing, whatever its weight.
+        weights: [T, K].
+        up: [E, 2F, D] with the gate rows first, or [E, F, D] for an activation with no gate.
+        down: [E, D, F].
+        activation: "swiglu", "geglu", "relu", "gelu", "relu2" or an `Activation`, which are fused with the products;
+            or any row-wise function from [T * K, 2F or F] to [T * K, F], which is not.
+        backend: "auto", "cpu" or "torch".
+        up_bias: [E, 2F or F].
+        down_bias: [E, D].
+        up_lora: (A [E, rank, D], B [E, 2F or F, rank]): acts as `up + B @ A`, which is never built. Scale A beforehand.
+        down_lora: (A [E, rank, F], B [E, D, rank]), likewise.
+        post: a row-wise function of the outputs [T * K, D] and their experts [T * K], applied before the weights.
+        max_rows: a bound on the pairs that have an expert. Where most have none, it shrinks the fused op's buffers.
+
+    Returns:
+        [T, D], in the dtype that a linear layer would give.
+    """
+    dtype = compute_dtype(x, up=up, down=down)
+    first = Projection(up, up_bias, *(up_lora or (None, None)))
+    second = Projection(down, down_bias, *(down_lora or (None, None)))
+    if isinstance(activation, str):
+        activation = Activation.of(activation)
+    if post is not None or not isinstance(activation, Activation):
+        return _unfused(x, expert_ids, weights, first, second, activation, post, backend, dtype)
+    if max_rows is not None and max_rows < 0:
+        raise ValueError(f"max_rows={max_rows} is negative; give a count of pairs, or leave it out.")
+    rows = expert_ids.numel() if max_rows is None else min(max_rows, expert_ids.numel())
+    tensors = (x, weights, *first, *second)
+    keep = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    return operators.experts(keep, *tensors, expert_ids, rows, activation.key, backend, dtype)[0]
+
+
+def _unfused(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    up: Projection,
+    down: Projection,
+    activation: Callable[[Tensor], Tensor],
+    post: Callable[[Tensor, Tensor], Tensor] | None,
+    backend: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The two grouped products with the caller's functions around them, one row per pair."""
+    operators.check_experts(x, expert_ids, weights, up, down)
+    (tokens, width), choices, num_experts = x.shape, expert_ids.shape[1], up.weight.shape[0]
+    ids = expert_ids.reshape(-1, 1)
+    pre = operators.linear(x[:, None].expand(-1, choices, -1).flatten(0, 1), *up, ids, backend, dtype)
+    outputs = operators.linear(activation(pre), *down, ids, backend, dtype)
+    if post is not None:
+        outputs = post(outputs, ids[:, 0].long().clamp(max=num_experts - 1))
+    weights = weights.where(expert_ids.long() < num_experts, 0).to(torch.promote_types(dtype, torch.float32))
+    return (outputs.reshape(tokens, choices, width) * weights[..., None]).sum(1).to(dtype)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """`torch.nn.functional.linear` for x [..., D], weight [N, D] and bias [N], as a layer of one expert."""
+    if x.dim() == 0 or weight.dim() != 2:
+        raise ValueError(f"x has shape {list(x.shape)} and weight {list(weight.shape)}; give [..., D] and [N, D].")
+    if backend != "cpu" and x.device.type != "cpu":
+        return torch.nn.functional.linear(x, weight, bias)
+    layer = Projection(weight[None], None if bias is None else bias[None])
+    rows = x[None] if x.dim() == 1 else x.flatten(0, -2)
+    out = operators.linear(rows, *layer, None, backend, compute_dtype(x, weight=weight))
+    return out.view(*x.shape[:-1], weight.shape[0])
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto") -> Tensor:
+    """The mean cross-entropy of `linear(x, weight)`, in fp32, over the `targets` [...] that are not -100."""
+    logits = linear(x, weight, backend=backend)
+    return torch.nn.functional.cross_entropy(logits.flatten(0, -2).float(), targets.flatten())

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: the backends of the experts op. Nothing here knows of modules or routers."""
