@@ -1,0 +1,132 @@
+"""The link between a training loop and the balancing of its MoE layers."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sparsegate.layers.ledger import Ledger, Link, Totals
+from sparsegate.layers.moe import MoE
+
+
+class Balanced(Protocol):
+    """A layer that a `Balancer` can serve: `MoE`, or an adapter around another library's router."""
+
+    ledger: Ledger
+
+    def settle(self, totals: Totals) -> None:
+        """Move routing state, such as a bias, by the totals of one optimiser step on all ranks."""
+
+
+class Balancer:
+    """Applies the auxiliary losses of a model's MoE layers, moves their routing biases, and reports on their load.
+
+        balancer = Balancer(model, optimizer)
+        balancer.attach(loss).backward()
+        optimizer.step()
+
+    It holds nothing that a checkpoint needs. A later Balancer on the same layers replaces this one.
+
+    Args:
+        model: Any module that is, or contains, `MoE` layers.
+        optimizer: The optimiser whose steps end a batch. If there are several, any one of them.
+        group: The ranks that share a batch. The default is all of them, if torch.distributed is initialised.
+        layers: The layers to serve, in place of the model's `MoE` layers.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        group: dist.ProcessGroup | None = None,
+        layers: Iterable[Balanced] | None = None,
+    ) -> None:
+        self.layers = list([m for m in model.modules() if isinstance(m, MoE)] if layers is None else layers)
+        if not self.layers:
+            raise ValueError(
+                f"{type(model).__name__} holds no sparsegate.MoE layer, so a Balancer would do nothing; "
+                "pass the model that holds them, or train without one."
+            )
+        self._link = Link(group)
+        for layer in self.layers:
+            layer.ledger.link = self._link
+            layer.ledger.forget(torch.tensor(True))
+        self._parameters = sorted((p for each in optimizer.param_groups for p in each["params"]), key=Tensor.numel)
+        self._witness: tuple[Tensor, Tensor] | None = None
+        self._last: list[Totals] = []
+        # After the step rather than before it, because an optimiser that takes a closure runs backward inside.
+        self._hook = optimizer.register_step_post_hook(self._end_step)
+
+    @torch.compiler.disable
+    def attach(self, loss: Tensor) -> Tensor:
+        """Give back the same value, whose backward pass also applies the auxiliary losses.
+
+        Whatever multiplies the result multiplies them too, so scale after attaching: `attach(loss) / micro_batches`.
+        """
+        if loss.numel() != 1:
+            raise ValueError(f"loss has shape {list(loss.shape)}; attach one number, such as loss.mean().")
+        if any(layer.ledger.link is not self._link for layer in self.layers):
+            raise RuntimeError("This Balancer was closed, or replaced by a later one; attach the loss to that one.")
+        if not loss.requires_grad:
+            return loss
+        attached = loss.clone()
+        attached.register_hook(self._begin_backward)
+        return attached
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict of plain numbers per layer, for the last optimiser step on all ranks. Empty before the first.
+
+        - `tokens`: the real tokens; `load`: how many of them picked each expert, before drops.
+        - `max_vio`: (largest load - mean load) / mean load; `entropy`: that of the load's shares, in nats.
+        - `dead_experts`: how many experts had no load.
+        - `dropped`: the share of picks that found their expert full; `unrouted`: of tokens that no expert ran.
+        - `logit_rms`: the root mean square of the router's logits.
+        - `balance_loss`, `z_loss` and each other configured loss, without its coefficient.
+        """
+        return [totals.metrics(layer.ledger.settings) for layer, totals in zip(self.layers, self._last, strict=False)]
+
+    def close(self) -> None:
+        """Let go of the optimiser and the layers."""
+        self._hook.remove()
+        for layer in self.layers:
+            if layer.ledger.link is self._link:
+                layer.ledger.link = None
+
+    def _begin_backward(self, grad: Tensor) -> None:
+        if self._witness is not None:
+            # Gradients cleared without a step, as when AMP skips one, take their counts with them.
+            parameter, had_gradient = self._witness
+            cleared = torch.tensor(True) if parameter.grad is None else had_gradient & ~_has_gradient(parameter.grad)
+            for layer in self.layers:
+                layer.ledger.forget(cleared)
+        self._link.scale = grad.detach().reshape(())
+        torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+
+    def _end_backward(self) -> None:
+        self._link.scale = None
+        self._witness = next(((p, _has_gradient(p.grad)) for p in self._parameters if p.grad is not None), None)
+
+    @torch.no_grad()
+    def _end_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if any(layer.ledger.link is not self._link for layer in self.layers):
+            return
+        self._witness = self._link.scale = None
+        local = [layer.ledger.take(self._parameters[0].device) for layer in self.layers]
+        if getattr(optimizer, "found_inf", False):  # how GradScaler tells a fused optimiser to skip the step
+            return
+        counts = self._sum_over_ranks([totals.counts for totals in local])
+        sums = self._sum_over_ranks([totals.sums for totals in local])
+        self._last = list(map(Totals, counts, sums))
+        for layer, totals in zip(self.layers, self._last, strict=True):
+            layer.settle(totals)
+
+    def _sum_over_ranks(self, parts: list[Tensor]) -> tuple[Tensor, ...]:
+        return self._link.sum_over_ranks(torch.cat(parts)).split([part.shape[0] for part in parts])
+
+
+def _has_gradient(grad: Tensor) -> Tensor:
+    """Whether this rank's part of a gradient holds anything but zeros."""
+    return (grad.to_local() if hasattr(grad, "to_local") else grad).any()

@@ -1,0 +1,61 @@
+"""The limits between a router's picks and the experts: random skips and capacity. They suit any token-choice router."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from sparsegate.layers.config import MoEConfig
+from sparsegate.layers.routing import Routing
+from sparsegate.layers.selection import queue_places
+
+Count = TypeVar("Count", int, Tensor)
+
+
+def slots(tokens: Count, factor: float, config: MoEConfig) -> Count:
+    """An expert's capacity, ceil(factor * K * T / E). Integers keep 1.1 * 10 from rounding up to 12."""
+    millionths = max(round(factor * 1_000_000), 1)
+    return -(tokens * (-millionths * config.top_k) // (config.num_experts * 1_000_000))
+
+
+def admit(routing: Routing, mask: Tensor | None, config: MoEConfig, training: bool) -> Routing:
+    """Turn the picks that are skipped or find their expert full into "no expert". Weights are not renormalised."""
+    picks, nobody = routing.expert_ids, config.num_experts
+    factor = config.capacity_factor if training else None if config.causal else config.eval_capacity_factor
+    ids = picks
+    if training and config.skip_below is not None:
+        ids = ids.where(_survives(routing.weights.detach(), config.skip_below), nobody)
+    if factor is None:
+        return routing if ids is picks else routing._replace(expert_ids=ids, picks=picks)
+    overflow = _overflow(picks if config.skipped_fill_slots else ids, routing, mask, factor, config) & (ids != nobody)
+    return routing._replace(expert_ids=ids.masked_fill(overflow, nobody), picks=picks, dropped=overflow.sum())
+
+
+def _survives(weights: Tensor, threshold: float) -> Tensor:
+    """Keep the first choice, and each other with probability min(1, its share of the weight / threshold)."""
+    draws = torch.rand_like(weights)
+    draws[:, 0] = -1.0
+    return weights > draws * threshold * weights.sum(-1, keepdim=True)
+
+
+def _overflow(ids: Tensor, routing: Routing, mask: Tensor | None, factor: float, config: MoEConfig) -> Tensor:
+    """[T, K], True for the choices that queue past their expert's last slot. Each group has queues of its own."""
+    count, top_k = ids.shape
+    size = config.capacity_group or max(count, 1)
+    real = ids.new_ones(count) if mask is None else mask.long()
+    group = (real.cumsum(0) - 1).clamp(min=0)[:, None] // size
+    capacity = slots((real.sum() - group * size).clamp(max=size), factor, config)
+    queues = group * (config.num_experts + 1) + ids
+    num_queues = (count // size + 1) * (config.num_experts + 1)
+
+    def rank_by_rank(queues: Tensor) -> Tensor:
+        return queue_places(queues.T.flatten(), num_queues)[0].view(top_k, count).T
+
+    if config.drop_order == "position":
+        places = queue_places(queues.flatten(), num_queues)[0].view(count, top_k)
+    elif config.drop_order == "rank":
+        places = rank_by_rank(queues)
+    else:
+        order = routing.probabilities().detach().amax(-1).argsort(descending=True, stable=True)
+        places = torch.empty_like(queues).index_copy(0, order, rank_by_rank(queues[order]))
+    return places >= capacity

@@ -1,0 +1,273 @@
+"""One layer's auxiliary losses and counts, applied and taken in the backward pass.
+
+The forward pass changes no state. It passes the routing weights through one identity node, and when backward reaches
+that node it hands the auxiliary loss the factor that reached the task loss, and counts the pass. So accumulation and
+loss scaling apply to both losses alike, and a pass that activation checkpointing repeats is still counted once.
+"""
+
+import itertools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sparsegate.functional import losses
+from sparsegate.layers.config import LOSSES, Balancing
+from sparsegate.layers.routing import Routing, Tokens
+from sparsegate.layers.selection import top_indices
+
+_GAUGES = (*LOSSES, "router_loss", "logit_square")
+
+
+@dataclass
+class Link:
+    """What a `Balancer` shares with its ledgers."""
+
+    group: dist.ProcessGroup | None
+    scale: Tensor | None = None
+    """The gradient that reached the attached loss, for as long as its backward pass lasts."""
+
+    def sum_over_ranks(self, values: Tensor) -> Tensor:
+        if dist.is_available() and dist.is_initialized():
+            values = values.clone()
+            dist.all_reduce(values, group=self.group)
+        return values
+
+
+@dataclass(frozen=True)
+class Totals:
+    """A layer's sums over some passes, packed so that ranks can add them up."""
+
+    counts: Tensor
+    """int64: each expert's load, then the dropped picks, the tokens that no expert ran, and the real tokens."""
+    sums: Tensor
+    """float32, weighted by tokens: the gauges, then what the router observed of each expert."""
+
+    @property
+    def load(self) -> Tensor:
+        """[E] picks of each expert, before drops."""
+        return self.counts[:-3]
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.counts[-1]
+
+    @property
+    def observed(self) -> Tensor:
+        """[E], the mean of `Routing.observed`."""
+        return self.sums[len(_GAUGES) :] / self.tokens.clamp(min=1)
+
+    def move_bias(self, bias: Tensor, rate: float) -> None:
+        """Raise the bias of underused experts by `rate`, and lower that of overused ones (arXiv:2408.15664, alg. 1)."""
+        if bias.itemsize < 4:
+            raise TypeError(f"The routing bias has dtype {bias.dtype}, which loses steps of {rate}; keep it float32.")
+        direction = (self.load.sum() - self.load * self.load.shape[0]).sign()
+        bias.detach().add_(direction.to(bias).view_as(bias), alpha=rate)
+
+    def metrics(self, settings: Balancing) -> dict[str, Any]:
+        """Plain numbers, as `Balancer.metrics` describes them."""
+        *load, dropped, unrouted, tokens = self.counts.tolist()
+        picks = max(sum(load), 1)
+        means = dict(zip(_GAUGES, (self.sums[: len(_GAUGES)] / max(tokens, 1)).tolist(), strict=True))
+        return {
+            "tokens": tokens,
+            "load": load,
+            "max_vio": max(max(load) * len(load) / picks - 1, 0.0),
+            "dropped": dropped / picks,
+            "unrouted": unrouted / max(tokens, 1),
+            "entropy": torch.special.entr(torch.tensor(load, dtype=torch.float64) / picks).sum().item(),
+            "dead_experts": load.count(0),
+            "logit_rms": means["logit_square"] ** 0.5,
+            **{name: means[name] for name in settings.coefficients},
+            **({"router_loss": means["router_loss"]} if means["router_loss"] else {}),
+        }
+
+
+class Ledger:
+    """Keeps the accounts of one router, ours or another library's, between optimiser steps."""
+
+    def __init__(self, num_experts: int, settings: Balancing) -> None:
+        self.num_experts = num_experts
+        self.settings = settings
+        self.link: Link | None = None
+        self._pending: Totals | None = None
+        self._votes: Tensor | None = None  # the step's choices so far on all ranks, for the global-batch scope
+        # A compiled backward finds this ledger by the key. As a tensor, it lets layers share one compiled graph; as
+        # one that needs a gradient, it brings backward here even when the routing weights need none.
+        key = next(_keys)
+        with torch.inference_mode(False):
+            self._key = torch.tensor(key, dtype=torch.float64, device="cpu", requires_grad=True)
+        _ledgers[key] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.num_experts, self.settings)  # a copy has its own key, and no Balancer
+
+    def track(self, routing: Routing, tokens: Tokens) -> Tensor:
+        """Give the routing weights back, tied to this pass's losses and counts. The experts must use the result.
+
+        Call it in training passes only. Padding need not be masked out of `routing` beforehand.
+        """
+        settings, nobody, mask = self.settings, self.num_experts, tokens.mask
+        picks = _real(routing.before_drops(), mask, nobody)
+        zero = routing.weights.new_zeros((), dtype=torch.float32)
+        values, price, votes = self._losses(routing, picks, tokens)
+        loss = zero if routing.loss is None else routing.loss
+        for name, value in values.items():
+            loss = loss + getattr(settings, name) * value
+
+        with torch.no_grad():
+            if routing.loss is not None:
+                values["router_loss"] = routing.loss
+            if routing.logits is not None:
+                values["logit_square"] = losses.token_mean(losses.widen(routing.logits).square(), mask).mean()
+            gauges = torch.stack([values.get(name, zero).float() for name in _GAUGES])
+            observed = zero.expand(nobody) if routing.observed is None else routing.observed.float()
+            real = picks.new_full((), picks.shape[0]) if mask is None else mask.sum()
+            routed = (_real(routing.expert_ids, mask, nobody).amin(-1) < nobody).sum()
+            dropped = torch.zeros_like(real) if routing.dropped is None else routing.dropped
+            counts = torch.cat([losses.expert_counts(picks, nobody), torch.stack([dropped, real - routed, real])])
+            means = torch.cat([gauges, observed])
+
+        stateful = routing.loss is not None or routing.observed is not None
+        required = bool(settings.coefficients) or settings.bias_rate > 0 or stateful
+        return _Tap.apply(routing.weights, loss, price, self._key, counts, means, votes, required)
+
+    def take(self, device: torch.device) -> Totals:
+        """The totals of the passes since the last call, on `device`."""
+        pending, self._pending, self._votes = self._pending or self._nothing(device), None, None
+        return Totals(pending.counts.to(device), pending.sums.to(device))
+
+    def forget(self, condition: Tensor) -> None:
+        """Discard the passes since the last step if a boolean scalar holds, without reading it on the host."""
+
+        def cleared(values: Tensor) -> Tensor:
+            return values.masked_fill(condition.to(values.device), 0)
+
+        if self._pending is not None:
+            self._pending = Totals(cleared(self._pending.counts), cleared(self._pending.sums))
+        if self._votes is not None:
+            self._votes = cleared(self._votes)
+
+    def _nothing(self, device: torch.device) -> Totals:
+        counts = torch.zeros(self.num_experts + 3, dtype=torch.int64, device=device)
+        return Totals(counts, counts.new_zeros(len(_GAUGES) + self.num_experts, dtype=torch.float32))
+
+    def _losses(
+        self, routing: Routing, picks: Tensor, tokens: Tokens
+    ) -> tuple[dict[str, Tensor], Tensor | None, Tensor | None]:
+        """The configured losses, without coefficients.
+
+        A global-batch balance loss is not among them: its f is known only in backward. For it come E * P, the price
+        of each expert, and this pass's counts towards f.
+        """
+        settings, nobody, mask = self.settings, self.num_experts, tokens.mask
+        values, price, votes = {}, None, None
+        if settings.balance_loss or settings.device_loss:
+            probs, ids = routing.probabilities(), picks
+            if settings.balance_counts == "first":
+                ids = picks[:, :1]
+            elif settings.balance_counts == "top":
+                ids = _real(top_indices(routing.require("logits"), picks.shape[1]), mask, nobody)
+            shape = (tokens.sequences, tokens.length)
+            batch = probs.unflatten(0, shape), ids.unflatten(0, shape)
+            flags = None if mask is None else mask.view(shape)
+            each = settings.balance_scope == "sequence"
+            if settings.balance_loss and settings.balance_scope == "global-batch":
+                price, votes = nobody * losses.token_mean(probs, mask), losses.expert_counts(ids, nobody)
+            elif settings.balance_loss:
+                values["balance_loss"] = losses.balance_loss(*batch, flags, per_sequence=each)
+            if settings.device_loss:
+                values["device_loss"] = losses.device_loss(*batch, settings.num_devices, flags, per_sequence=each)
+        if settings.z_loss:
+            values["z_loss"] = losses.z_loss(routing.require("logits"), mask)
+        if settings.importance_loss:
+            values["importance_loss"] = losses.importance_loss(routing.weights, picks, nobody)
+        if settings.load_loss:
+            values["load_loss"] = losses.cv_squared(routing.require("smooth_load"))
+        return values, price, votes
+
+    def _enter(
+        self, counts: Tensor, means: Tensor, price: Tensor | None, votes: Tensor | None, required: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Count one pass, in backward. Gives the gradients of its loss and of its prices."""
+        link, price_grad = self.link, means.new_zeros(self.num_experts)
+        if link is None or link.scale is None:
+            if required:
+                raise RuntimeError(_NO_BALANCER if link is None else _NO_ATTACH)
+            return means.new_zeros(()), price_grad
+        scale = link.scale.to(means, copy=True)
+        if price is not None and votes is not None:
+            votes = link.sum_over_ranks(votes)
+            self._votes = votes.clone() if self._votes is None else self._votes + votes
+            shares = (self._votes / self._votes.sum().clamp(min=1)).float()
+            price_grad = scale * self.settings.balance_loss * shares
+            means = means.clone()
+            means[_GAUGES.index("balance_loss")] = (shares * price).sum()
+        before = self._pending or self._nothing(counts.device)
+        self._pending = Totals(before.counts + counts, before.sums + means * counts[-1])
+        return scale, price_grad
+
+
+_keys = itertools.count()
+_ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
+
+_NO_BALANCER = (
+    "This MoE layer has balancing configured but is training without a Balancer, so none of it would apply. Create "
+    "balancer = sparsegate.Balancer(model, optimizer), and call balancer.attach(loss).backward()."
+)
+_NO_ATTACH = (
+    "backward() reached an MoE layer from a loss that was not attached, so its balancing would not apply. "
+    "Call balancer.attach(loss).backward() instead of loss.backward()."
+)
+
+
+def _real(ids: Tensor, mask: Tensor | None, nobody: int) -> Tensor:
+    return ids.long() if mask is None else ids.long().where(mask[:, None], nobody)
+
+
+@torch.library.custom_op("sparsegate::enter_pass", mutates_args=())
+def _enter_pass(
+    grad: Tensor, key: Tensor, counts: Tensor, means: Tensor, price: Tensor | None, votes: Tensor | None, required: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`Ledger._enter`, opaque to the compiler: taking `grad` keeps it in backward, and the key's gradient alive."""
+    ledger = _ledgers.get(int(key))
+    if ledger is None:  # the layer is gone, and only its graph is left
+        if required:
+            raise RuntimeError(_NO_BALANCER)
+        return means.new_zeros(()), means.new_zeros(counts.shape[0] - 3), torch.zeros_like(key)
+    return *ledger._enter(counts, means, price, votes, required), torch.zeros_like(key)
+
+
+@_enter_pass.register_fake
+def _(grad: Tensor, key: Tensor, counts: Tensor, means: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return means.new_empty(()), means.new_empty(counts.shape[0] - 3), torch.empty_like(key)
+
+
+class _Tap(torch.autograd.Function):
+    """The identity on the routing weights, whose backward also starts that of the auxiliary loss."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        weights: Tensor,
+        loss: Tensor,
+        price: Tensor | None,
+        key: Tensor,
+        counts: Tensor,
+        means: Tensor,
+        votes: Tensor | None,
+        required: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(key, counts, means, price, votes)
+        ctx.required = required
+        return weights.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        key, counts, means, price, votes = ctx.saved_tensors
+        with torch.no_grad():
+            scale, price_grad, key_grad = _enter_pass(grad, key, counts, means, price, votes, ctx.required)
+        return grad, scale, None if price is None else price_grad, key_grad, None, None, None, None

@@ -1,0 +1,115 @@
+"""Recording the routes of one pass, and making a later pass take them.
+
+Reinforcement learning needs this: the pass that trains on a sample must use the experts that produced it, though the
+weights, the kernels or the padding have changed since.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from sparsegate.layers.moe import MoE
+from sparsegate.layers.tape import Tape, Track
+
+
+@dataclass
+class Routes:
+    """The routes of a batch through each layer. Index it like [B, L] token ids to take a part: `routes[:2, :-1]`."""
+
+    layers: list[Track] = field(default_factory=list)
+
+    @classmethod
+    def from_ids(cls, expert_ids: Iterable[Tensor], mask: Tensor | None = None) -> Self:
+        """Routes that another engine recorded: [B, L, K] ids for each layer, and a [B, L] mask of real tokens."""
+        tracks = []
+        for ids in expert_ids:
+            real = torch.ones_like(ids[..., 0], dtype=torch.bool) if mask is None else mask.bool()
+            if ids.is_floating_point() or real.shape != ids.shape[:-1]:
+                raise ValueError(
+                    f"Got {ids.dtype} ids of shape {list(ids.shape)} with a mask of shape {list(real.shape)}; "
+                    "pass integer [B, L, K] ids and a [B, L] mask."
+                )
+            tracks.append(Track(ids, real, ids))
+        return cls(tracks)
+
+    def __getitem__(self, index: Any) -> "Routes":
+        return Routes([track[index] for track in self.layers])
+
+
+@contextmanager
+def record_routes(model: nn.Module, *, tapes: Iterable[Tape] | None = None) -> Iterator[Routes]:
+    """Record the routes of one batch. The result is filled in when the block ends.
+
+    Each further pass continues the same sequences, so a prompt and its cached decoding steps give one [B, L] record.
+
+    Args:
+        model: Any module that is, or contains, `MoE` layers.
+        tapes: The tapes to record on, in place of those of the model's `MoE` layers.
+    """
+    tapes = _idle_tapes(model, tapes, "recording")
+    routes = Routes()
+    recordings: list[list[Track]] = [[] for _ in tapes]
+    for tape, recording in zip(tapes, recordings, strict=True):
+        tape.recording = recording
+    try:
+        yield routes
+    finally:
+        for tape in tapes:
+            tape.recording = None
+    if not all(recordings):
+        raise RuntimeError(f"MoE layer {recordings.index([])} never ran; run the model inside the record_routes block.")
+    routes.layers.extend(map(_join, recordings))
+
+
+@contextmanager
+def replay_routes(model: nn.Module, routes: Routes, *, tapes: Iterable[Tape] | None = None) -> Iterator[None]:
+    """Make each pass in the block use the recorded experts. The router still weighs them, and so still learns.
+
+    A pass must hold the recorded real tokens in the same order, padded or packed in any way. Under activation
+    checkpointing, run its backward before any other pass of the model.
+
+    Args:
+        model: Any module that is, or contains, `MoE` layers.
+        routes: From `record_routes` or `Routes.from_ids`.
+        tapes: The tapes to play on, in place of those of the model's `MoE` layers.
+    """
+    tapes = _idle_tapes(model, tapes, "playing")
+    if len(routes.layers) != len(tapes):
+        raise ValueError(
+            f"The routes are for {len(routes.layers)} layers, but the model has {len(tapes)}; "
+            "replay routes from the same architecture, after their record_routes block has ended."
+        )
+    for index, (tape, track) in enumerate(zip(tapes, routes.layers, strict=True)):
+        ids = track.picks[track.mask].long()
+        if (bad := ids[(ids < 0) | (ids > tape.num_experts)]).numel():
+            raise ValueError(
+                f"The routes of layer {index} name expert {int(bad[0])}, but it has {tape.num_experts} experts; "
+                "replay routes from the same architecture."
+            )
+    for tape, track in zip(tapes, routes.layers, strict=True):
+        tape.playing = track
+    try:
+        yield
+    finally:
+        for tape in tapes:
+            tape.playing = None
+
+
+def _idle_tapes(model: nn.Module, given: Iterable[Tape] | None, role: str) -> list[Tape]:
+    tapes = list([m.tape for m in model.modules() if isinstance(m, MoE)] if given is None else given)
+    if not tapes:
+        raise ValueError(f"{type(model).__name__} holds no sparsegate.MoE layer; pass the model that holds them.")
+    if any(getattr(tape, role) is not None for tape in tapes):
+        raise RuntimeError(f"The model is already {role} routes; end that block before starting another.")
+    return tapes
+
+
+def _join(passes: list[Track]) -> Track:
+    ran = torch.cat([track.expert_ids for track in passes], 1)
+    dropless = all(track.picks is track.expert_ids for track in passes)
+    picks = ran if dropless else torch.cat([track.picks for track in passes], 1)
+    return Track(ran, torch.cat([track.mask for track in passes], 1), picks)

@@ -1,0 +1,130 @@
+"""Noisy top-k gating, flat and in two levels (Shazeer et al., arXiv:1701.06538)."""
+
+import torch
+from torch import Tensor, nn
+
+from sparsegate.functional.losses import expert_counts
+from sparsegate.layers.config import MoEConfig
+from sparsegate.layers.routers.base import LinearRouter, project, softmax_weights
+from sparsegate.layers.routing import Routing, Tokens
+from sparsegate.layers.selection import queue_places, top_indices
+
+_NOISE_FLOOR = 0.01
+
+
+class NoisyRouter(LinearRouter):
+    """Top-k on logits with Gaussian noise of a learned size. All weights start at zero, so noise alone routes."""
+
+    def __init__(self, config: MoEConfig) -> None:
+        super().__init__(config)
+        self.noise_weight = nn.Parameter(torch.empty_like(self.weight))
+
+    def reset_parameters(self) -> None:
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, x: Tensor, tokens: Tokens, picks: Tensor | None = None) -> Routing:
+        logits, noise = self._project(self.jittered(x), self.weight, self.noise_weight)
+        picks, weights, chances = _gate(logits, noise, self.config.top_k, self.config.renormalize, picks)
+        return Routing(picks, weights, logits, smooth_load=None if chances is None else _total(chances, tokens.mask))
+
+    def _project(self, x: Tensor, weight: Tensor, noise_weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The logits and, in training, the logits of the noise's size: one product, so one gradient for x."""
+        if not self.training:
+            return project(x, weight), None
+        logits, noise = project(x, torch.cat([weight, noise_weight])).chunk(2, -1)
+        return logits, noise
+
+
+class HierarchicalRouter(NoisyRouter):
+    """Chooses `top_groups` groups, then experts within each (appendix B). It scores only the chosen groups' experts.
+
+    `weight` [E, D] holds the second level, group after group. A level that makes a single choice keeps its raw
+    probability even under `renormalize`, or it would get no gradient.
+    """
+
+    def __init__(self, config: MoEConfig) -> None:
+        super().__init__(config)
+        self.group_weight = nn.Parameter(torch.empty(config.num_groups, config.d_model))
+        self.group_noise_weight = nn.Parameter(torch.empty_like(self.group_weight))
+
+    def forward(self, x: Tensor, tokens: Tokens, picks: Tensor | None = None) -> Routing:
+        config, count = self.config, x.shape[0]
+        num_groups, top_groups = config.num_groups, config.top_groups
+        size, each = config.num_experts // num_groups, config.top_k // top_groups
+        groups = members = None
+        if picks is not None:
+            groups, members = picks[:, ::each] // size, (picks % size).view(-1, each)
+
+        x = self.jittered(x)
+        group_logits, noise = self._project(x, self.group_weight, self.group_noise_weight)
+        groups, group_weights, group_chances = _gate(
+            group_logits, noise, top_groups, config.renormalize and top_groups > 1, groups
+        )
+
+        # From here on, a row is a token in one of its groups.
+        matrices = self.weight.unflatten(0, (num_groups, size))
+        if self.training:
+            matrices = torch.cat([matrices, self.noise_weight.view_as(matrices)], 1)
+        both = _grouped_linear(x, groups, matrices)
+        logits, noise = both.chunk(2, -1) if self.training else (both, None)
+        members, weights, chances = _gate(logits, noise, each, config.renormalize and each > 1, members)
+
+        load = None
+        if group_chances is not None and chances is not None:
+            real = groups if tokens.mask is None else groups.where(tokens.mask[:, None], num_groups)
+            within = chances.new_zeros(num_groups + 1, size).index_add(0, real.flatten(), chances)[:-1]
+            per_token = _total(group_chances, tokens.mask) / expert_counts(real, num_groups).clamp(min=1)
+            load = (per_token[:, None] * within).flatten()
+        return Routing(
+            (groups.reshape(-1, 1) * size + members).view(count, config.top_k),
+            (group_weights.view(-1, 1) * weights).view(count, config.top_k),
+            torch.cat([group_logits, logits.reshape(count, top_groups * size)], 1),
+            smooth_load=load,
+        )
+
+
+def _gate(
+    logits: Tensor, noise: Tensor | None, k: int, renormalize: bool, picks: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Picks, weights and, given noise, each option's chance of being picked were its noise drawn again (eq. 9)."""
+    if noise is None:
+        picks = top_indices(logits, k) if picks is None else picks
+        return picks, softmax_weights(logits, picks, renormalize), None
+    std = nn.functional.softplus(noise) + _NOISE_FLOOR
+    noisy = torch.addcmul(logits, std, torch.randn_like(std))
+    best = top_indices(noisy, min(k + 1, noisy.shape[1]))
+    if k == noisy.shape[1]:
+        chances = torch.ones_like(noisy)
+    else:
+        # An option must beat the k-th best of the others: the runner-up if it is in, the last one in if it is out.
+        last_in, runner_up = noisy.gather(1, best[:, k - 1 :]).chunk(2, 1)
+        margin = (logits - runner_up.where(noisy > runner_up, last_in)) / std
+        chances = torch.special.ndtr(margin.clamp(-8, 8))  # further out, gradients turn denormal and slow
+    picks = best[:, :k] if picks is None else picks
+    return picks, softmax_weights(noisy, picks, renormalize), chances
+
+
+def _total(chances: Tensor, mask: Tensor | None) -> Tensor:
+    return (chances if mask is None else chances * mask[:, None]).sum(0)
+
+
+def _grouped_linear(x: Tensor, groups: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply each token [T, D] by the matrices [G, N, D] of its groups [T, J], giving [T * J, N].
+
+    Rows are laid out group by group in equal blocks, each group padded to whole blocks, which makes one batched
+    product of a shape that does not depend on the routing.
+    """
+    num_groups, rows = matrices.shape[0], groups.numel()
+    block = max(min(rows // num_groups, 128), 1)
+    num_blocks = min(rows // block + num_groups, rows)
+    places, lengths = queue_places(groups.flatten(), num_groups)
+    blocks = (lengths + block - 1) // block
+    ends = blocks.cumsum(0)
+    seats = (ends - blocks)[groups.flatten()] * block + places
+
+    owners = torch.searchsorted(ends, torch.arange(num_blocks, device=x.device), right=True).clamp(max=num_groups - 1)
+    sitters = seats.new_zeros(num_blocks * block).scatter(0, seats, torch.arange(rows, device=x.device))
+    seated = x.index_select(0, sitters // groups.shape[1]).view(num_blocks, block, x.shape[1])
+    products = seated @ matrices.index_select(0, owners).to(x.dtype).mT
+    return products.flatten(0, 1).index_select(0, seats)

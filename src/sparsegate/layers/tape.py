@@ -1,0 +1,106 @@
+"""Recorded routes, and the part of a layer that records or replays them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsegate.layers.routing import Routing, Tokens
+
+
+@dataclass(frozen=True)
+class Track:
+    """One layer's routes for B sequences of length L."""
+
+    expert_ids: Tensor
+    """[B, L, K] experts that ran. The id E means "no expert"."""
+    mask: Tensor
+    """Boolean [B, L], True for real tokens."""
+    picks: Tensor
+    """[B, L, K] experts that the router chose, before any skip or drop."""
+
+    def __getitem__(self, index: Any) -> "Track":
+        return Track(self.expert_ids[index], self.mask[index], self.picks[index])
+
+
+class Replayed(NamedTuple):
+    """The routes for one pass, both int64 [T, K]."""
+
+    picks: Tensor
+    """The experts to weigh. Padding has expert 0, so that these can index the router's scores."""
+    expert_ids: Tensor
+    """The experts to run. Padding has the id E."""
+
+
+class Tape:
+    """Records and replays the routes of one router, ours or another library's.
+
+    While `running`, the layer calls `read` before it chooses experts and `write` after. A pass that activation
+    checkpointing repeats is not recorded again, and is given the routes that the latest ordinary pass was given.
+    """
+
+    def __init__(self, num_experts: int) -> None:
+        self.num_experts = num_experts
+        self.recording: list[Track] | None = None
+        self.playing: Track | None = None
+        self._played: Track | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.num_experts,)  # nothing would ever stop a copy
+
+    @property
+    def running(self) -> bool:
+        """Whether `read` or `write` has anything to do. Compiled code leaves its graph for both."""
+        lingers = self._played is not None and not torch.compiler.is_compiling()
+        return self.recording is not None or self.playing is not None or lingers
+
+    @torch.compiler.disable
+    def read(self, tokens: Tokens, device: torch.device) -> Replayed | None:
+        """The routes to replay, if any. The n-th real token gets those of the n-th real token that was recorded."""
+        if not _in_backward():
+            self._played = self.playing
+        track = self._played
+        if track is None:
+            return None
+        real = _flags(tokens, device).flatten()
+        if (given := int(real.sum())) != (recorded := int(track.mask.sum())):
+            raise ValueError(
+                f"This pass has {given} real tokens, but the routes are for {recorded}; pass the same tokens in the "
+                "same order, with padding masked, or select some routes as routes[rows, positions]."
+            )
+
+        def spread(ids: Tensor, padding: int) -> Tensor:
+            rows = torch.full((real.shape[0], ids.shape[-1]), padding, device=device)
+            return rows.index_put((real,), ids[track.mask].to(rows))
+
+        return Replayed(spread(track.picks, 0), spread(track.expert_ids, self.num_experts))
+
+    @torch.compiler.disable
+    def write(self, routing: Routing, tokens: Tokens) -> None:
+        """Add a pass to the recording, if there is one. It continues the sequences of the passes before it."""
+        if self.recording is None or _in_backward():
+            return
+        if self.recording and (before := self.recording[0].mask.shape[0]) != tokens.sequences:
+            raise ValueError(
+                f"This pass has {tokens.sequences} sequences, but the recording has {before}; "
+                "a recording follows one batch, so start another for a new batch."
+            )
+        mask = _flags(tokens, routing.expert_ids.device)
+
+        def stored(ids: Tensor) -> Tensor:
+            return ids.unflatten(0, mask.shape).int().where(mask[..., None], self.num_experts)
+
+        ran = stored(routing.expert_ids)
+        self.recording.append(Track(ran, mask, ran if routing.picks is None else stored(routing.picks)))
+
+
+def _flags(tokens: Tokens, device: torch.device) -> Tensor:
+    shape = (tokens.sequences, tokens.length)
+    return (
+        torch.ones(shape, dtype=torch.bool, device=device) if tokens.mask is None else tokens.mask.view(shape).clone()
+    )
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1  # the test that torch.utils.module_tracker uses
