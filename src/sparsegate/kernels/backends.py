@@ -1,5 +1,8 @@
 """Which backend runs a call. The rules are fixed, never timed, so that runs repeat."""
 
+import sys
+from functools import cache
+
 import torch
 
 from sparsegate.kernels.groups import Groups
@@ -7,14 +10,65 @@ from sparsegate.kernels.torch import TorchGroups
 
 BACKENDS = ("auto", "cpu", "torch")
 
+_MATRIX_UNIT_ROWS = 64
+"""From this many rows per expert, a matrix unit that only torch's libraries reach outruns vector code."""
+
 
 def choose_backend(backend: str, device: torch.device | str, dtype: torch.dtype, rows: float = 0) -> str:
-    return "torch"
-
-
-def has_fast_bfloat16(device: torch.device | str) -> bool:
-    return False
+    """The backend that runs a call with `rows` rows per expert on average. A named one that cannot, raises."""
+    if backend not in BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(BACKENDS)}.")
+    if backend == "torch":
+        return backend
+    obstacle = _cpu_obstacle(device, dtype)
+    if backend == "auto":
+        return "torch" if obstacle or (rows >= _MATRIX_UNIT_ROWS and _has_matrix_unit(dtype)) else "cpu"
+    if obstacle:
+        raise ValueError(f"the cpu backend {obstacle}; use backend='auto' or 'torch'.")
+    return backend
 
 
 def groups_class(backend: str, device: torch.device, dtype: torch.dtype, rows: float) -> type[Groups]:
-    return TorchGroups
+    return _cpu_groups() if choose_backend(backend, device, dtype, rows) == "cpu" else TorchGroups
+
+
+def has_fast_bfloat16(device: torch.device | str) -> bool:
+    """Whether the device multiplies bf16 in hardware, so that it is the faster precision to train in."""
+    if torch.device(device).type != "cpu":
+        return torch.device(device).type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    from sparsegate.kernels.cpu import isa
+
+    return isa.best(True) != isa.best(False)
+
+
+@cache
+def _cpu_groups() -> type[Groups]:
+    from sparsegate.kernels.cpu.groups import CpuGroups  # Numba loads only where it is used
+
+    return CpuGroups
+
+
+@cache
+def _cpu_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | None:
+    if torch.device(device).type != "cpu":
+        return f"cannot read tensors on {device}"
+    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"does not compute in {dtype}"
+    from sparsegate.kernels.cpu import isa, runtime
+
+    if isa.best(False) is None:
+        return "needs AVX2, AVX-512 or NEON, which this processor lacks"
+    if runtime.parallel() is None:
+        return "needs a build of torch whose threads are OpenMP's, as on Linux and macOS"
+    return None
+
+
+@cache
+def _has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Intel's AMX and Arm's BFMMLA through oneDNN, and Apple's unit through Accelerate."""
+    from sparsegate.kernels.cpu import isa
+
+    if sys.platform == "darwin":
+        return dtype == torch.float32 and "neon" in isa.features()
+    units = {torch.bfloat16: {"amx-bf16", "bf16"}, torch.float16: {"amx-fp16"}}
+    return not isa.features().isdisjoint(units.get(dtype, ()))

@@ -1,0 +1,15 @@
+"""The `cpu` backend: Numba loops around register tiles that are emitted as LLVM IR.
+
+From the bottom up:
+
+    isa         a table row per instruction set
+    emit        a small language for emitting vector code, and `lanes`, its vector type
+    runtime     compiles a kernel, and runs it on torch's threads
+    matrix      strided, gathered operands; `workspace`, each thread's scratch space
+    packing     operands into the order that the tile reads
+    tiles       the innermost loops
+    product     one product, blocked for the caches
+    tasks       a product per expert, shared among threads; `epilogues` apply the activation
+    pairs       sorting pairs by expert, and summing them by token
+    groups      the backend's five steps, on tensors; `memory` recycles their large results
+"""

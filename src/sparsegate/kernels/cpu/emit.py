@@ -1,0 +1,213 @@
+"""A small language for the innermost loops, where the choice of registers and instructions must be ours.
+
+A function marked `@emitted` runs once, while Numba compiles its caller. Plain Python loops in it unroll, and
+`code.range`, `code.when` and `code.switch` become control flow in the generated code.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from sparsegate.kernels.activations import Activation
+from sparsegate.kernels.cpu.isa import Isa
+from sparsegate.kernels.cpu.lanes import F32, I16, I32, I64, Int, Lanes, call, word
+
+FORMATS = FLOAT32, BFLOAT16, FLOAT16 = range(3)
+"""How numbers are stored. A format is a run-time value, so one compiled kernel serves every mix of dtypes."""
+
+CACHE_LINE = 64
+V = TypeVar("V", Int, Lanes)
+
+
+class Variable(Generic[V]):
+    """A value that changes across a run-time loop or branch. It lives in a register."""
+
+    def __init__(self, initial: V) -> None:
+        self.make: Callable[[ir.IRBuilder, ir.Value], V] = type(initial)
+        self.builder = initial.builder
+        self.slot = cgutils.alloca_once_value(self.builder, initial.ir)
+
+    @property
+    def value(self) -> V:
+        return self.make(self.builder, self.builder.load(self.slot))
+
+    @value.setter
+    def value(self, value: V) -> None:
+        self.builder.store(value.ir, self.slot)
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """LLVM's `bfloat`, for which llvmlite has no class."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT = _BFloat()
+
+
+class Code:
+    """The function being generated."""
+
+    def __init__(self, builder: ir.IRBuilder, isa: Isa, activation: Activation) -> None:
+        self.builder, self.isa, self.activation = builder, isa, activation
+        self.lanes, self.vector_bytes = isa.lanes, 4 * isa.lanes
+        self.zeros = Lanes(builder, ir.VectorType(F32, isa.lanes)(None))
+
+    def integer(self, value: Int | int) -> Int:
+        return Int(self.builder, word(value))
+
+    def range(self, stop: Int | int, step: int = 1) -> Iterator[Int]:
+        """A run-time loop."""
+        builder, index = self.builder, Variable(self.integer(0))
+        body, done = builder.append_basic_block("loop"), builder.append_basic_block("done")
+        builder.cbranch((index.value < stop).ir, body, done)
+        builder.position_at_end(body)
+        yield index.value
+        index.value += step
+        builder.cbranch((index.value < stop).ir, body, done)
+        builder.position_at_end(done)
+
+    def vectors(self, count: Int) -> Iterator[tuple[Int, Int | None]]:
+        """Walk `count` numbers a vector at a time. Yields each start, and how many remain if that is under a vector."""
+        tail = count % self.lanes
+        for start in self.range(count - tail, self.lanes):
+            yield start, None
+        with self.when(tail > 0):
+            yield count - tail, tail
+
+    def when(self, condition: Int) -> AbstractContextManager[None]:
+        return self.builder.if_then(condition.ir)
+
+    def switch(self, value: Int | int, cases: Iterable[int]) -> Iterator[int]:
+        """Generate the body once for each case that `value` may be."""
+        if isinstance(value, int):
+            yield value
+            return
+        done = self.builder.append_basic_block("merge")
+        choice = self.builder.switch(value.ir, done)
+        for case in cases:
+            block = self.builder.append_basic_block("case")
+            choice.add_case(I64(case), block)
+            self.builder.position_at_end(block)
+            yield case
+            self.builder.branch(done)
+        self.builder.position_at_end(done)
+
+    def size(self, format: Int | int) -> Int:
+        return (self.integer(format) > FLOAT32).select(2, 4)
+
+    def load(self, address: Int, format: Int | int = FLOAT32, count: Int | None = None) -> Lanes:
+        """A vector of numbers, widened to fp32. With `count`, only so many are read and the rest are zero."""
+        builder, result = self.builder, Variable(self.zeros)
+        if count is not None:
+            spare = self._spare()
+            self.copy(spare, address, count * self.size(format))
+            address = spare
+        for case in self.switch(format, FORMATS):
+            stored = builder.load(address.pointer(ir.VectorType(_ELEMENTS[case], self.lanes)), align=1)
+            if case == BFLOAT16:
+                bits, constant = self.zeros.bits()
+                stored = builder.shl(builder.zext(stored, bits.type), constant(16))
+            elif case == FLOAT16:
+                stored = builder.fpext(stored, self.zeros.ir.type)
+            result.value = self.zeros.like(stored)
+        return result.value
+
+    def store(self, address: Int, value: Lanes, format: Int | int = FLOAT32, count: Int | None = None) -> None:
+        """Round to the format and store: all lanes, or the first `count`."""
+        builder, target = self.builder, address if count is None else self._spare()
+        for case in self.switch(format, FORMATS):
+            kind, stored = ir.VectorType(_ELEMENTS[case], self.lanes), value.ir
+            if case == BFLOAT16:
+                stored = self._to_bfloat16(value)
+            elif case == FLOAT16:
+                stored = builder.fptrunc(stored, kind)
+            builder.store(stored, target.pointer(kind), align=1)
+        if count is not None:
+            self.copy(address, target, count * self.size(format))
+
+    def load_pairs(self, first: Int, second: Int, format: int, interleave: bool) -> Lanes:
+        """Words of two bf16 values, from two vectors of numbers: alternating, or one vector after the other."""
+        halves = [
+            self.builder.load(address.pointer(ir.VectorType(I16, self.lanes)), align=1)
+            if format == BFLOAT16
+            else self._to_bfloat16(self.load(address, format))
+            for address in (first, second)
+        ]
+        order = [i // 2 + i % 2 * self.lanes if interleave else i for i in range(2 * self.lanes)]
+        return self.zeros.like(self.builder.shuffle_vector(*halves, ir.VectorType(I32, len(order))(order)))
+
+    def load_integer(self, address: Int) -> Int:
+        return Int(self.builder, self.builder.load(address.pointer(I64)))
+
+    def broadcast(self, address: Int) -> Lanes:
+        """One word, in every lane."""
+        first = self.builder.insert_element(self.zeros.ir, self.builder.load(address.pointer(F32)), I32(0))
+        return self.zeros.like(first).shuffle(self.zeros, [0] * self.lanes)
+
+    def add_sum(self, address: Int, value: Lanes) -> None:
+        """Add the sum of the lanes to one fp32 number in memory."""
+        pointer = address.pointer(F32)
+        self.builder.store(self.builder.fadd(self.builder.load(pointer), value.sum()), pointer)
+
+    def add_words(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
+        """`total` plus the product of packed words."""
+        if self.isa.pair_product is None:
+            return total + left * right
+        operands = [self.builder.bitcast(each.ir, ir.VectorType(_BFLOAT, 2 * self.lanes)) for each in (left, right)]
+        return total.like(call(self.builder, self.isa.pair_product, total.ir.type, total.ir, *operands))
+
+    def prefetch(self, address: Int) -> None:
+        """Start a line on its way to the second-level cache. Any address is harmless."""
+        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address.pointer(I32), I32(0), I32(2), I32(1))
+
+    def copy(self, target: Int, source: Int, size: Int) -> None:
+        cgutils.raw_memcpy(self.builder, target.pointer(I16), source.pointer(I16), size.ir, 1)
+
+    def _spare(self) -> Int:
+        return Int(self.builder, self.builder.ptrtoint(Variable(self.zeros).slot, I64))
+
+    def _to_bfloat16(self, value: Lanes) -> ir.Value:
+        """Round to nearest, ties to even. NaN is set apart, since the carry could turn it into a number."""
+        builder, (bits, constant) = self.builder, value.bits()
+        odd = builder.and_(builder.lshr(bits, constant(16)), constant(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, constant(0x7FFF)), odd), constant(16))
+        rounded = builder.select(builder.fcmp_unordered("uno", value.ir, value.ir), constant(0x7FC0), rounded)
+        return builder.trunc(rounded, ir.VectorType(I16, self.lanes))
+
+
+_ELEMENTS = {FLOAT32: F32, BFLOAT16: I16, FLOAT16: ir.HalfType()}
+
+
+def emitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `function(code, *arguments)` callable from a kernel as `function(variant, *arguments)`.
+
+    Arguments are integers or named tuples of them, and so is the result if the function is annotated with one.
+    """
+    signature = inspect.signature(function)
+    result = types.int64 if signature.return_annotation is Int else types.void
+
+    def generate(context: Any, builder: ir.IRBuilder, typed: Any, values: Any) -> ir.Value:
+        def wrap(kind: Any, value: ir.Value) -> Any:
+            if isinstance(kind, types.BaseNamedTuple):
+                return kind.instance_class(*map(wrap, kind, cgutils.unpack_tuple(builder, value)))
+            return Int(builder, context.cast(builder, value, kind, types.int64))
+
+        variant, *kinds = typed.args
+        returned = function(Code(builder, variant.isa, variant.activation), *map(wrap, kinds, values[1:]))
+        return context.get_dummy_value() if returned is None else returned.ir
+
+    def declare(context: Any, *kinds: Any) -> Any:
+        return result(*map(types.unliteral, kinds)), generate
+
+    leading = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    declare.__signature__ = signature.replace(parameters=[leading, *signature.parameters.values()])  # type: ignore[attr-defined]
+    declare.__name__ = function.__name__
+    return intrinsic(declare)

@@ -1,0 +1,196 @@
+"""The backend's steps: tensors become jobs for the kernels."""
+
+from array import array
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from sparsegate.kernels.activations import Activation
+from sparsegate.kernels.cpu import epilogues, isa, memory, pairs, tasks, workspace
+from sparsegate.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
+from sparsegate.kernels.cpu.epilogues import Buffers
+from sparsegate.kernels.cpu.matrix import ABSENT, BY_ROW
+from sparsegate.kernels.cpu.runtime import address_of
+from sparsegate.kernels.groups import Groups, Rows, Term, routing_error
+
+_FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+_NO_TERM = (*ABSENT, *ABSENT, 0)
+_WORTH_THREADS = 1 << 16  # multiply-adds
+
+Fields = tuple[int, ...]
+"""Part of a job, flattened. Building the named tuples themselves would double the cost of a small call."""
+
+
+def _threads(work: int) -> int:
+    """All or one: OpenMP ends and restarts threads when the size of a team changes."""
+    return torch.get_num_threads() if work > _WORTH_THREADS else 1
+
+
+class CpuGroups(Groups):
+    def __init__(self, tokens: int, choices: int, experts: int, rows: int, dtype: torch.dtype) -> None:
+        self.tokens, self.choices, self.experts, self.rows, self.dtype = tokens, choices, experts, rows, dtype
+        wide, narrow = isa.best(False), isa.best(dtype == torch.bfloat16)
+        assert wide and narrow, "`backends` declines a processor with no instruction set of ours"
+        self.isa, self.product_isa = wide, narrow
+        self.offsets = array("q", bytes(8 * (experts + 2)))
+        self.held: list[Tensor] = []  # copies that a job reads
+
+    @classmethod
+    def sort(cls, expert_ids: Tensor, num_experts: int, max_rows: int, dtype: torch.dtype) -> Groups:
+        tokens, choices = expert_ids.shape
+        self = cls(tokens, choices, num_experts, max_rows, dtype)
+        self.tables = memory.empty((tokens * choices + 2 * max_rows,), torch.int64)
+        self.row_table = self.tables.data_ptr()
+        pair_table = self.row_table + 8 * tokens * choices
+        self.token_table = pair_table + 8 * max_rows
+        ids, offsets = self._contiguous(expert_ids, torch.int64), address_of(self.offsets)
+        job = (0, tokens, choices, num_experts, max_rows, ids, offsets, self.row_table, pair_table, self.token_table)
+        pairs.sort.run(self.isa, job, threads=1)
+        if self.offsets[0] < 0:
+            raise routing_error(expert_ids, num_experts, max_rows)
+        return self
+
+    @classmethod
+    def dense(cls, like: Tensor, dtype: torch.dtype) -> Groups:
+        self = cls(like.shape[0], 1, 1, like.shape[0], dtype)
+        self.offsets[1] = self.rows
+        return self
+
+    tables: Tensor
+    row_table: int
+    token_table: int
+
+    @cached_property
+    def row_of_pair(self) -> Tensor:  # type: ignore[override]
+        return self.tables[: self.tokens * self.choices].view(self.tokens, self.choices)
+
+    @cached_property
+    def pair_of_row(self) -> Tensor:  # type: ignore[override]
+        return self.tables[self.tokens * self.choices :][: self.rows]
+
+    def product(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        columns = terms[0][1].shape[1]
+        out = memory.empty((self.rows, columns), dtype)
+        self._run(BY_ROW, columns, 1, self._terms(terms), bias, _result(out))
+        return out
+
+    def activate(
+        self, terms: Sequence[Term], bias: Tensor | None, activation: Activation, keep: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        columns = terms[0][1].shape[1]
+        width, parts = columns // activation.inputs, 1 if activation.interleaved else activation.inputs
+        hidden = memory.empty((self.rows, width), self.dtype)
+        pre = memory.empty((self.rows, columns), self.dtype) if keep else None
+        job = array("q", (0, width, _FORMATS[self.dtype], hidden.data_ptr(), 0, 0, 0, 0))
+        epilogue = epilogues.forward.compiled(self.isa, activation).address, address_of(job)
+        out = ABSENT if pre is None else _result(pre)
+        self._run(BY_ROW, columns // parts, parts, self._terms(terms), bias, out, epilogue)
+        return hidden, pre
+
+    def activate_backward(
+        self, terms: Sequence[Term], pre: Tensor, activation: Activation, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        width = terms[0][1].shape[1]
+        weighted, d_pre = memory.empty((self.rows, width), self.dtype), memory.empty(pre.shape, self.dtype)
+        d_weights = weights.new_zeros(self.rows, -(-width // tasks.STRIP))
+        buffers = Buffers(
+            width=width,
+            format=_FORMATS[self.dtype],
+            hidden=weighted.data_ptr(),
+            pre=self._contiguous(pre, self.dtype),
+            d_pre=d_pre.data_ptr(),
+            weights=self._contiguous(weights, torch.float32),
+            d_weights=d_weights.data_ptr(),
+        )
+        job = array("q", (0, *buffers))
+        epilogue = epilogues.backward.compiled(self.isa, activation).address, address_of(job)
+        self._run(BY_ROW, width, 1, self._terms(terms), None, ABSENT, epilogue)
+        return d_pre, weighted, d_weights.sum(1)
+
+    def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
+        rows, columns = left.tensor.shape[1], right.tensor.shape[1]
+        out = memory.empty((self.experts, rows, columns), dtype)
+        term = (*self._rows(left, transposed=1), *self._rows(right, transposed=1), BY_ROW)
+        self._run(rows, columns, 1, [term], None, _result(out, rows * columns * dtype.itemsize))
+        return out
+
+    def combine(self, rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+        columns = rows.shape[1]
+        out, threads = memory.empty((self.tokens, columns), dtype), _threads(self.rows * columns)
+        scales = 0 if weights is None else self._contiguous(weights, torch.float32)
+        sizes = self.tokens, self.choices, self.rows, columns
+        job = (0, 0, 0, workspace.reserve(threads), *sizes, self.row_table, scales, *_result(rows), *_result(out))
+        pairs.combine.run(self.isa, job, threads)
+        return out
+
+    def _run(
+        self,
+        rows: int,
+        columns: int,
+        parts: int,
+        terms: list[Fields],
+        bias: Tensor | None,
+        out: Fields,
+        epilogue: Fields = (0, 0),
+    ) -> None:
+        """Run a `tasks.Products` job."""
+        if columns == 0:
+            return
+        threads = _threads(self.rows * columns * parts * max(rows, terms[0][-1]))
+        job = (
+            *(0, 0, 0, threads, workspace.reserve(threads), self.experts, address_of(self.offsets)),
+            *(rows, columns, parts, len(terms), *terms[0], *(terms[1] if len(terms) > 1 else _NO_TERM)),
+            *(ABSENT if bias is None else self._bias(bias)),
+            *out,
+            *epilogue,
+        )
+        tasks.products.run(self.product_isa, job, threads)
+        self.held.clear()
+
+    def _terms(self, terms: Sequence[Term]) -> list[Fields]:
+        return [(*self._rows(rows), *self._stack(stack), stack.shape[2]) for rows, stack in terms]
+
+    def _rows(self, rows: Rows, transposed: int = 0) -> Fields:
+        tensor = rows.tensor if rows.tensor.stride(1) == 1 else self._copy(rows.tensor)
+        index = self.token_table if rows.by_token else 0
+        return _address(tensor), _FORMATS[tensor.dtype], tensor.stride(0) * tensor.itemsize, index, transposed, BY_ROW
+
+    def _stack(self, stack: Tensor) -> Fields:
+        expert, row, column = stack.stride()
+        if column != 1 and row != 1:
+            stack = self._copy(stack)
+            (expert, row, _), column = stack.stride(), 1
+        stride, size = row if column == 1 else column, stack.itemsize
+        return _address(stack), _FORMATS[stack.dtype], stride * size, 0, column != 1, expert * size
+
+    def _bias(self, bias: Tensor) -> Fields:
+        """Every row of an expert reads the same line."""
+        bias = bias if bias.stride(1) == 1 else self._copy(bias)
+        return _address(bias), _FORMATS[bias.dtype], 0, 0, 0, bias.stride(0) * bias.itemsize
+
+    def _contiguous(self, tensor: Tensor, dtype: torch.dtype) -> int:
+        return _address(tensor if tensor.dtype == dtype and tensor.is_contiguous() else self._copy(tensor, dtype))
+
+    def _copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        _address(tensor)
+        self.held.append(memory.empty(tensor.shape, dtype or tensor.dtype).copy_(tensor))
+        return self.held[-1]
+
+
+def _result(tensor: Tensor, expert_stride: int = BY_ROW) -> Fields:
+    """A contiguous tensor of our own making."""
+    return tensor.data_ptr(), _FORMATS[tensor.dtype], tensor.shape[-1] * tensor.itemsize, 0, 0, expert_stride
+
+
+def _address(tensor: Tensor) -> int:
+    """Where a caller's tensor begins. Offloading and sharding libraries leave tensors whose storage is gone."""
+    count = tensor.numel()
+    if count and not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if count and (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise ValueError(
+            f"a tensor of shape {list(tensor.shape)} has had its storage freed; restore it before the call."
+        )
+    return tensor.data_ptr()

@@ -1,0 +1,54 @@
+"""The instruction sets that the kernels are generated for."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding
+import numba
+
+
+@dataclass(frozen=True)
+class Isa:
+    """The register tile of one instruction set: `rows` x `vectors` sums, with registers to spare for the operands.
+
+    Operands travel as 32-bit words. A word holds one fp32 value, or two bf16 values where `pair_product` names an LLVM
+    intrinsic that adds the dot product of two such words to an fp32 sum.
+    """
+
+    name: str
+    features: tuple[str, ...]
+    lanes: int
+    rows: int
+    vectors: int
+    pair_product: str | None = None
+
+    @property
+    def per_word(self) -> int:
+        return 2 if self.pair_product else 1
+
+
+AVX512_BF16 = Isa("avx512-bf16", ("avx512bf16", "avx512bw"), 16, 12, 2, "llvm.x86.avx512bf16.dpbf16ps.512")
+AVX512 = Isa("avx512", ("avx512f", "avx512bw"), 16, 12, 2)
+AVX2 = Isa("avx2", ("avx2", "fma", "f16c"), 8, 6, 2)
+NEON = Isa("neon", ("neon",), 4, 6, 4)
+
+BY_PREFERENCE = (AVX512_BF16, AVX512, AVX2, NEON)
+
+
+@cache
+def features() -> frozenset[str]:
+    """The features of the processor that Numba compiles for, which `NUMBA_CPU_FEATURES` can narrow."""
+    listed = numba.config.CPU_FEATURES
+    if listed is None:
+        listed = llvmlite.binding.get_host_cpu_features().flatten()
+    found = {each[1:] for each in listed.split(",") if each.startswith("+")}
+    if llvmlite.binding.get_process_triple().startswith(("aarch64", "arm64")):
+        found.add("neon")  # part of the architecture, so not every system lists it
+    return frozenset(found)
+
+
+@cache
+def best(bfloat16: bool) -> Isa | None:
+    """The fastest instruction set here. Pairs round their operands, so they serve only a call that asks for bf16."""
+    usable = (isa for isa in BY_PREFERENCE if features().issuperset(isa.features))
+    return next((isa for isa in usable if bfloat16 or not isa.pair_product), None)

@@ -1,0 +1,90 @@
+"""Operands as the kernels see them: raw lines of numbers, in any format, perhaps reached through an index."""
+
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from sparsegate.kernels.cpu.emit import FLOAT32, Code, Variable, emitted
+from sparsegate.kernels.cpu.lanes import Int
+from sparsegate.kernels.cpu.runtime import Variant, jit
+
+BY_ROW = -1
+"""As a size: the count of the expert's rows. As `expert_stride`: an expert's lines are its rows."""
+
+
+class Matrix(NamedTuple):
+    """A line is contiguous. It is a row of the matrix or, if `transposed`, a column. Strides are in bytes."""
+
+    address: int
+    format: int
+    stride: int
+    index: int  # the address of each line's number, or 0 where lines are in order
+    transposed: int
+    expert_stride: int
+
+
+ABSENT = Matrix(0, 0, 0, 0, 0, 0)
+
+
+@jit
+def size_of(matrix: Matrix) -> int:
+    return 4 if matrix.format == FLOAT32 else 2
+
+
+@jit
+def skip(matrix: Matrix, lines: int, numbers: int) -> Matrix:
+    """What is left after so many lines, and so many numbers of each line."""
+    address, index = matrix.address + numbers * size_of(matrix), matrix.index
+    if index:
+        index += 8 * lines
+    else:
+        address += lines * matrix.stride
+    return Matrix(address, matrix.format, matrix.stride, index, matrix.transposed, matrix.expert_stride)
+
+
+@jit
+def corner(matrix: Matrix, row: int, column: int) -> Matrix:
+    """`matrix[row:, column:]`."""
+    return skip(matrix, column, row) if matrix.transposed else skip(matrix, row, column)
+
+
+@jit
+def plain(address: int, stride: int) -> Matrix:
+    """Rows of fp32 numbers."""
+    return Matrix(address, FLOAT32, stride, 0, 0, 0)
+
+
+def line(code: Code, matrix: Matrix, number: Int) -> Int:
+    """The address of a line, in emitted code."""
+    place, index = Variable(number), code.integer(matrix.index)
+    with code.when(index > 0):
+        place.value = code.load_integer(index + number * 8)
+    return place.value * matrix.stride + matrix.address
+
+
+def lines_or_zeros(code: Code, matrix: Matrix, first: Int, count: int, stop: Int, zeros: Int) -> list[Int]:
+    """The addresses of `count` lines, with `zeros` for those from `stop` on."""
+    return [(first + i < stop).select(line(code, matrix, (first + i).at_most(stop - 1)), zeros) for i in range(count)]
+
+
+@emitted
+def _convert(code: Code, target: Matrix, source: Matrix, lines: Int, length: Int) -> None:
+    for number in code.range(lines):
+        to, start = line(code, target, number), line(code, source, number)
+        for offset, count in code.vectors(length):
+            value = code.load(start + offset * code.size(source.format), source.format, count)
+            code.store(to + offset * code.size(target.format), value, target.format, count)
+
+
+@jit
+def convert(cpu: Variant, target: Matrix, source: Matrix, lines: int, length: int) -> None:
+    """Copy lines, from one format to another."""
+    _convert(cpu, target, source, lines, length)
+
+
+@emitted
+def clear(code: Code, address: Int, stride: Int, lines: Int, size: Int) -> None:
+    """Zero `size` bytes of each line."""
+    for number in code.range(lines):
+        cgutils.memset(code.builder, (address + number * stride).pointer(ir.IntType(8)), size.ir, 0)

@@ -1,0 +1,141 @@
+"""Compiling kernels, and running them on torch's own threads.
+
+Numba's `parallel=True` is not used. Its OpenMP layer needs the system's libgomp and ends a forked process, and its
+fallback starts a second pool that fights torch's and is not thread-safe. A kernel is instead a C function of one job,
+which every thread of the OpenMP runtime inside torch runs until the job's tasks are gone.
+"""
+
+import ctypes
+import hashlib
+import typing
+from array import array
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload_attribute, register_jitable, register_model
+
+from sparsegate.kernels import activations
+from sparsegate.kernels.activations import Activation
+from sparsegate.kernels.cpu.emit import Code, emitted
+from sparsegate.kernels.cpu.isa import Isa
+from sparsegate.kernels.cpu.lanes import I64, Int
+
+F = TypeVar("F", bound=Callable[..., Any])
+_OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
+
+
+def jit(function: F) -> F:
+    """Compile a function that only kernels call."""
+    return register_jitable(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+@cache
+def _source_digest() -> str:
+    """Numba's cache watches only the file that defines a kernel, so the rest of its source goes into its type."""
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(activations.__file__)]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
+class Variant(types.Type):  # type: ignore[misc]
+    """What a kernel is compiled for. It is a type with no value, so Numba specialises and caches on it."""
+
+    def __init__(self, isa: Isa, activation: Activation | None) -> None:
+        self.isa, self.activation = isa, activation
+        super().__init__(f"Variant({isa}, {activation and activation.key}, {_source_digest()})")
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[()]]:
+        return "Variant" + hashlib.sha256(self.name.encode()).hexdigest()[:16], ()
+
+
+register_model(Variant)(models.OpaqueModel)
+
+
+@overload_attribute(Variant, "shape", inline="always", strict=False)
+def _shape(variant: Any) -> Any:
+    """In a kernel: the lanes of a vector, the rows and the columns of the tile, and the numbers in a word."""
+    isa = variant.isa
+    lanes, rows, columns, per_word = isa.lanes, isa.rows, isa.lanes * isa.vectors, isa.per_word
+    return lambda variant: (lanes, rows, columns, per_word)
+
+
+def _type_of(annotation: Any, variant: Variant) -> Any:
+    if annotation is int or annotation is Variant:
+        return types.int64 if annotation is int else variant
+    fields = [_type_of(field, variant) for field in typing.get_type_hints(annotation).values()]
+    return types.BaseTuple.from_types(fields, annotation)
+
+
+class Kernel:
+    """A C function of a pointer to a job, and of integers. A job is a named tuple of integers and of such tuples."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.function = function
+        self._compiled: dict[tuple[str, str | None], Any] = {}
+
+    def signature(self, variant: Variant) -> Any:
+        job, *integers, _ = typing.get_type_hints(self.function).values()
+        return types.void(types.CPointer(_type_of(typing.get_args(job)[0], variant)), *[types.int64] * len(integers))
+
+    def compiled(self, isa: Isa, activation: Activation | None = None) -> Any:
+        key = isa.name, activation.key if activation else None
+        if key not in self._compiled:
+            compile = numba.cfunc(self.signature(Variant(isa, activation)), cache=True, **_OPTIONS)
+            self._compiled.setdefault(key, compile(self.function))
+        return self._compiled[key]
+
+    def run(self, isa: Isa, job: Iterable[int], threads: int) -> None:
+        """Run the job, given as its integers in order, and release the GIL meanwhile."""
+        memory, function = array("q", job), self.compiled(isa).address
+        if threads > 1:
+            parallel()(function, address_of(memory), threads, 0)
+        else:
+            _SERIAL(function)(address_of(memory))
+
+
+_SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def address_of(memory: "array[int]") -> int:
+    return memory.buffer_info()[0]
+
+
+@cache
+def parallel() -> Any:
+    """`GOMP_parallel` of the OpenMP runtime that torch is linked to, or None. GNU's, LLVM's and Intel's all have it."""
+    launch = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if launch is not None:
+        launch.argtypes, launch.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return launch
+
+
+@intrinsic
+def claim(context: Any, job: Any, field: Any) -> Any:
+    """Take the next number from the counter in the job's `field`-th integer. No two threads get the same one."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        counter = builder.gep(builder.bitcast(values[0], I64.as_pointer()), [values[1]])
+        return builder.atomic_rmw("add", counter, I64(1), "monotonic")
+
+    return types.int64(job, types.int64), generate
+
+
+@emitted
+def read(code: Code, table: Int, index: Int) -> Int:
+    return code.load_integer(table + index * 8)
+
+
+@emitted
+def write(code: Code, table: Int, index: Int, value: Int) -> None:
+    code.builder.store(value.ir, (table + index * 8).pointer(I64))
+
+
+@jit
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
