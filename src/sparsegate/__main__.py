@@ -1,0 +1,3 @@
+from sparsegate.cli import main
+
+main()

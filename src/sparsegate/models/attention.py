@@ -1,0 +1,84 @@
+"""Causal grouped-query attention with rotary positions, and its key-value cache."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from sparsegate import functional
+from sparsegate.models.config import DecoderConfig
+
+
+class Rotation(NamedTuple):
+    """Rotary positions (arXiv:2104.09864), pairing channel i with i + half as transformers does."""
+
+    cos: Tensor
+    signed_sin: Tensor
+
+    @classmethod
+    def at(cls, positions: Tensor, config: DecoderConfig) -> Self:
+        exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
+        angles = positions[:, None, None] * config.rope_theta**-exponents
+        cos, sin = angles.cos(), angles.sin()
+        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Rotate x [B, L, heads, head_dim]."""
+        swapped = x.roll(x.shape[-1] // 2, dims=-1)
+        return torch.addcmul(x * self.cos.to(x.dtype), swapped, self.signed_sin.to(x.dtype))
+
+
+class KeyValueCache:
+    """One layer's keys and values so far. Its room doubles, so that a new token copies nothing old."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._store = torch.empty(0, 0)
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Append keys and values [B, heads, L, head_dim]; return all of each."""
+        start, self.length = self.length, self.length + keys.shape[-2]
+        if self.length > self._store.shape[-2]:
+            larger = keys.new_empty(2, *keys.shape[:2], 2 * self.length, keys.shape[-1])
+            if start:
+                larger[..., :start, :] = self._store[..., :start, :]
+            self._store = larger
+        all_keys, all_values = self._store[..., : self.length, :].unbind()
+        all_keys[..., start:, :] = keys
+        all_values[..., start:, :] = values
+        return all_keys, all_values
+
+
+class Attention(nn.Module):
+    """`qkv` holds the query, key and value projections in that order, so that they are one product."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__()
+        self.heads, self.kv_heads, self.head_dim = config.num_heads, config.num_kv_heads, config.head_dim
+        self.qkv = nn.Parameter(torch.empty((self.heads + 2 * self.kv_heads) * self.head_dim, config.d_model))
+        self.out = nn.Parameter(torch.empty(config.d_model, self.heads * self.head_dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for weight in (self.qkv, self.out):
+            nn.init.normal_(weight, std=math.sqrt(0.3 / weight.shape[1]))
+
+    def forward(self, x: Tensor, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
+        heads = functional.linear(x, self.qkv).unflatten(-1, (-1, self.head_dim))
+        queries_and_keys, values = heads.split([self.heads + self.kv_heads, self.kv_heads], dim=2)
+        queries, keys = rotation.apply(queries_and_keys).split([self.heads, self.kv_heads], dim=2)
+        queries, keys, values = (t.transpose(1, 2) for t in (queries, keys, values))
+
+        length, past, visible = x.shape[1], 0, None
+        if cache is not None:
+            past = cache.length
+            keys, values = cache.extend(keys, values)
+        if past and length > 1:
+            # is_causal aligns the first query with the first key, which is wrong after cached tokens.
+            visible = torch.ones(length, past + length, dtype=torch.bool, device=x.device).tril(past)
+        mixed = scaled_dot_product_attention(
+            queries, keys, values, visible, is_causal=not past, enable_gqa=self.heads != self.kv_heads
+        )
+        return functional.linear(mixed.transpose(1, 2).flatten(2), self.out)

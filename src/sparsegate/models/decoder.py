@@ -1,0 +1,144 @@
+"""A decoder-only language model with MoE or dense feed-forward blocks."""
+
+import math
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from sparsegate import functional
+from sparsegate.layers import Experts, MoE, MoEConfig
+from sparsegate.models import generation
+from sparsegate.models.attention import Attention, KeyValueCache, Rotation
+from sparsegate.models.config import DecoderConfig
+from sparsegate.models.storage import read_description, read_tensors, staged, write_tensors
+from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+
+Cache = list[KeyValueCache]
+
+
+class DenseFeedForward(Experts):
+    """SwiGLU as one expert that every token uses, so that dense and sparse models run on the same kernels."""
+
+    def __init__(self, config: DecoderConfig) -> None:
+        super().__init__(
+            MoEConfig(d_model=config.d_model, d_expert=config.d_ff, num_experts=1, top_k=1), 1, config.d_ff
+        )
+
+    def forward(self, x: Tensor, mask: Tensor | None, token_ids: Tensor) -> Tensor:  # type: ignore[override]
+        only = token_ids.new_zeros(token_ids.numel(), 1)
+        return super().forward(x.flatten(0, 1), only, torch.ones_like(only, dtype=torch.float32)).view(x.shape)
+
+
+class Block(nn.Module):
+    def __init__(self, config: DecoderConfig, layer: int) -> None:
+        super().__init__()
+        moe = config.sparse_block(layer)
+        self.attention_norm = nn.RMSNorm(config.d_model, config.norm_eps)
+        self.attention = Attention(config)
+        self.feed_forward_norm = nn.RMSNorm(config.d_model, config.norm_eps)
+        self.feed_forward = MoE.from_config(moe) if moe else DenseFeedForward(config)
+
+    def forward(
+        self, x: Tensor, ids: Tensor, mask: Tensor | None, rotation: Rotation, cache: KeyValueCache | None
+    ) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), rotation, cache)
+        return x + self.feed_forward(self.feed_forward_norm(x), mask, ids)
+
+
+class Decoder(nn.Module):
+    """The `LanguageModel` that a `DecoderConfig` describes. A `mask` marks real tokens; padding is on the right."""
+
+    def __init__(self, config: DecoderConfig, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__()
+        if tokenizer is not None and tokenizer.vocab_size > config.vocab_size:
+            raise ValueError(
+                f"The tokenizer has {tokenizer.vocab_size} tokens, but vocab_size={config.vocab_size}; "
+                "use the model's own tokenizer."
+            )
+        self.config = config
+        self.tokenizer = tokenizer
+        self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.d_model))
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
+        self.norm = nn.RMSNorm(config.d_model, config.norm_eps)
+        self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(config.vocab_size, config.d_model))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the decoder's own weights. Like torch's modules, it leaves its children to theirs."""
+        for weight in self.parameters(recurse=False):
+            nn.init.normal_(weight, std=math.sqrt(0.3 / self.config.d_model))
+
+    @property
+    def max_length(self) -> int:
+        return self.config.max_length
+
+    def forward(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Map ids [B, L] to logits [B, L, V]."""
+        return functional.linear(self._hidden(ids, mask), self._output_weight)
+
+    def loss(self, ids: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return the mean cross-entropy of `targets` [B, L], the token after each position or -100."""
+        hidden = self._hidden(ids, mask).flatten(0, 1)
+        return functional.linear_cross_entropy(hidden, self._output_weight, targets.flatten())
+
+    def next_logits(self, ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, Cache]:
+        """Read ids [B, L] that follow those in `cache`; return the last position's logits [B, V] and the cache."""
+        cache = cache or [KeyValueCache() for _ in self.blocks]
+        return functional.linear(self._hidden(ids, None, cache)[:, -1], self._output_weight), cache
+
+    def generate(
+        self,
+        ids: Tensor,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        *,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> Tensor:
+        """Continue ids [B, L] to [B, L + max_new_tokens], as `models.generate` does."""
+        return generation.generate(self, ids, max_new_tokens, temperature, top_p=top_p, seed=seed)
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Write a model folder. It has a config.json only once it is whole."""
+        folder = Path(folder)
+        if folder.exists() and any(not entry.name.startswith(".") for entry in folder.iterdir()):
+            raise FileExistsError(f"{folder} is not empty; save the model to a new or empty folder.")
+        with staged(folder, last=CONFIG_FILE) as scratch:
+            write_tensors(scratch / WEIGHTS_FILE, self.state_dict())
+            (scratch / CONFIG_FILE).write_text(self.config.model_dump_json(indent=2) + "\n", encoding="utf-8")
+            if self.tokenizer is not None:
+                self.tokenizer.save(scratch)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Read a model folder, in the dtype that it was stored in."""
+        config = read_description(folder / CONFIG_FILE, DecoderConfig)
+        tokenizer = Tokenizer.load(folder) if (folder / TOKENIZER_FILE).exists() else None
+        weights, _ = read_tensors(folder / WEIGHTS_FILE)
+        with torch.device("meta"):
+            model = cls(config, tokenizer)
+        wanted = {name: weight.shape for name, weight in model.state_dict().items()}
+        if unfit := wanted.items() ^ {name: weight.shape for name, weight in weights.items()}.items():
+            raise ValueError(f"{folder / WEIGHTS_FILE} does not fit the {CONFIG_FILE} beside it: see {min(unfit)[0]}.")
+        model.load_state_dict(weights, assign=True)
+        return model.eval()
+
+    @property
+    def _output_weight(self) -> Tensor:
+        return self.embedding if self.head is None else self.head
+
+    def _hidden(self, ids: Tensor, mask: Tensor | None, cache: Cache | None = None) -> Tensor:
+        if ids.ndim != 2:
+            raise ValueError(f"ids has shape {list(ids.shape)}; give [batch, length].")
+        start = cache[0].length if cache else 0
+        rotation = Rotation.at(torch.arange(start, start + ids.shape[1], device=ids.device), self.config)
+        x = nn.functional.embedding(ids, self.embedding)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, ids, mask, rotation, cache[layer] if cache else None)
+        return self.norm(x)

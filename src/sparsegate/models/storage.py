@@ -1,0 +1,113 @@
+"""Files that are whole or absent, and faults in them that are told in plain words."""
+
+import difflib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+FORMAT_VERSION = 1
+STAGING = ".staging"
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class _Versioned(BaseModel):
+    format_version: int
+
+
+@contextmanager
+def staged(folder: Path, last: str = "") -> Iterator[Path]:
+    """Yield a scratch folder, whose files replace their namesakes in `folder` once all are written.
+
+    A kill or a full disk leaves each file of `folder` whole, old or new. The file named `last` moves last, so that it
+    can stand for the rest.
+    """
+    scratch = folder / STAGING
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        files = sorted((file for file in scratch.rglob("*") if file.is_file()), key=lambda file: file.name == last)
+        for file in files:
+            file.chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        for file in files:
+            target = folder / file.relative_to(scratch)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+    except OSError as error:
+        # A failed write names no file.
+        raise OSError(f"Could not write in {folder}: {error}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_json(file: Path, value: Any) -> None:
+    with staged(file.parent) as scratch:
+        (scratch / file.name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    try:
+        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
+def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the tensors and the metadata of a safetensors file."""
+    try:
+        with safe_open(file, "pt") as stored:
+            return {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{file} is cut short or damaged ({error}); copy it again from its source.") from error
+
+
+def read_description(file: Path, kind: type[Model]) -> Model:
+    """Read a JSON file that carries a `format_version`."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        version = _Versioned.model_validate_json(text).format_version
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{file} has format_version {version}, but this sparsegate reads up to {FORMAT_VERSION}; upgrade it."
+            )
+        return kind.model_validate_json(text)
+    except ValidationError as error:
+        raise ValueError(f"{file} is damaged or is not sparsegate's: {explain(error)}") from error
+
+
+def validate(kind: type[Model], values: Mapping[str, Any]) -> Model:
+    """Build a pydantic model, or raise a one-line ValueError."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise ValueError(explain(error, kind.model_fields)) from None
+
+
+def explain(error: ValidationError, known: Iterable[str] = ()) -> str:
+    """Put pydantic's findings in a line. `known` lists the names that a misspelt one may have meant."""
+    sentences = []
+    for fault in error.errors()[:5]:
+        name = ".".join(map(str, fault["loc"]))
+        message = fault["msg"].removeprefix("Value error, ").rstrip(".")
+        if fault["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(name.lower(), list(known), n=1)
+            sentences.append(f"{name} is not a setting" + (f"; did you mean {close[0]}?" if close else "."))
+        elif fault["type"] == "missing":
+            sentences.append(f"{name} is missing.")
+        elif name and fault["type"] != "value_error":
+            sentences.append(f"{name}={fault['input']!r:.60}: {message[0].lower()}{message[1:]}.")
+        else:
+            sentences.append(f"{message}.")
+    return " ".join(sentences)

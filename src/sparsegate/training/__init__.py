@@ -1,0 +1,24 @@
+"""Training, fine-tuning, evaluation and comparison of language models."""
+
+from sparsegate.training.comparison import Comparison, compare
+from sparsegate.training.evaluation import Evaluation, evaluate
+from sparsegate.training.loop import Progress
+from sparsegate.training.run import RunResult, train
+from sparsegate.training.settings import SIZES, Settings, read_settings
+from sparsegate.training.step import TrainStep
+from sparsegate.training.tokens import Batch
+
+__all__ = [
+    "SIZES",
+    "Batch",
+    "Comparison",
+    "Evaluation",
+    "Progress",
+    "RunResult",
+    "Settings",
+    "TrainStep",
+    "compare",
+    "evaluate",
+    "read_settings",
+    "train",
+]

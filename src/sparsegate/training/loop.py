@@ -1,0 +1,160 @@
+"""The training loop."""
+
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from sparsegate.functional.losses import expert_counts
+from sparsegate.layers import MoE, record_routes
+from sparsegate.models.decoder import CONFIG_FILE
+from sparsegate.models.running import module_of
+from sparsegate.models.storage import staged
+from sparsegate.training.checkpoint import CHECKPOINT_FILE, Position, load_checkpoint, save_checkpoint
+from sparsegate.training.corpus import Corpus
+from sparsegate.training.evaluation import batches, total_loss
+from sparsegate.training.metrics import MetricsLog, Record, describe_load, summarize_step
+from sparsegate.training.settings import Settings
+from sparsegate.training.step import TrainStep
+from sparsegate.training.tokens import Batch
+
+log = logging.getLogger(__name__)
+
+
+class Progress(NamedTuple):
+    """A run's state after a step. `record` is that step's line of metrics.jsonl; `valid_loss` is the latest one."""
+
+    name: str
+    steps: int
+    record: Record
+    valid_loss: float | None
+    seconds_left: float | None
+
+
+class Loop:
+    """Takes a run from its last checkpoint, or from its start, to its last step."""
+
+    def __init__(self, folder: Path, settings: Settings, corpus: Corpus, step: TrainStep) -> None:
+        self._folder, self._settings, self._corpus, self._step = folder, settings, corpus, step
+        self._module = module_of(step.model)
+        self._position = Position()
+        if (folder / CHECKPOINT_FILE).exists():
+            self._position = load_checkpoint(folder, self._module, step.optimizer)
+            if self._position.step > settings.steps:
+                raise ValueError(f"steps={settings.steps}, but the run is already at step {self._position.step}.")
+            log.info("Resuming after step %d of %d.", self._position.step, settings.steps)
+        self._saved_step = self._position.step
+
+    def run(self, on_step: Callable[[Progress], None]) -> None:
+        position, settings = self._position, self._settings
+        first, warm_at = position.step + 1, 0.0
+        if position.step:
+            self._save_model()  # a kill may have come between the checkpoint and the model
+        metrics = MetricsLog(self._folder, position.step, position.metrics_bytes, tensorboard=settings.tensorboard)
+        with closing(metrics), self._explaining_divergence(), _deferred_stop() as stop:
+            for number in range(first, settings.steps + 1):
+                record = self._train(number, timed=number > first)
+                if settings.is_checkpoint(number):
+                    record |= self._validate()
+                    position.valid_loss = record["valid_loss"]
+                metrics.write(record)
+
+                now = time.perf_counter()
+                warm_at = warm_at or now
+                left = (now - warm_at) / (number - first) * (settings.steps - number) if number > first else None
+                on_step(Progress(self._folder.name, settings.steps, record, position.valid_loss, left))
+
+                stopping = stop.is_set() and number < settings.steps
+                if "valid_loss" in record or stopping:
+                    if "valid_loss" not in record:
+                        self._validate()  # no checkpoint may replace a good one unchecked
+                    position.metrics_bytes = metrics.sync()
+                    save_checkpoint(self._folder, self._module, self._step.optimizer, position)
+                    self._saved_step = number
+                    self._save_model()
+                if stopping:
+                    log.info("Stopped and saved after step %d; continue with --resume.", number)
+                    break
+        if stop.is_set():
+            raise KeyboardInterrupt
+
+    def _train(self, number: int, *, timed: bool) -> Record:
+        position, settings, size = self._position, self._settings, self._settings.rows_per_pass
+        start = time.perf_counter()
+        position.step = number
+        rows = self._corpus.rows_of_step(number - 1, settings.batch_size, settings.seed)
+        micro_batches = [Batch.of(rows[i : i + size]) for i in range(0, len(rows), size)]
+        learning_rate = settings.learning_rate_at(number)
+        outcome = self._step(micro_batches, learning_rate)
+        routing = summarize_step(self._step.balancer.metrics() if self._step.balancer else [])
+        seconds, tokens = time.perf_counter() - start, sum(batch.tokens for batch in micro_batches)
+
+        position.tokens += tokens
+        if timed:
+            position.timed_tokens += tokens
+            position.timed_seconds += seconds
+        speed = position.timed_tokens / position.timed_seconds if position.timed_tokens else tokens / seconds
+        schedule = {"learning_rate": learning_rate, "tokens": position.tokens, "tokens_per_second": speed}
+        return {"step": number, **outcome._asdict(), **schedule, **routing}
+
+    def _validate(self) -> Record:
+        """Score the held-out rows with causal routing, and count where they are sent."""
+        experts = [layer.config.num_experts for layer in self._module.modules() if isinstance(layer, MoE)]
+        counts = [torch.zeros(count, dtype=torch.int64) for count in experts]
+        nats, scored = 0.0, 0
+        for batch in batches(self._corpus.valid_rows(), self._settings.rows_per_pass * self._settings.context):
+            with record_routes(self._module) if experts else nullcontext() as routes, self._step.autocast():
+                nats += total_loss(self._step.model, batch)
+            scored += batch.scored
+            for total, track in zip(counts, routes.layers if routes else [], strict=True):
+                total += expert_counts(track.picks.flatten(0, 1).long(), len(total)).cpu()
+        if not math.isfinite(nats):
+            raise FloatingPointError(f"The validation loss is {nats}.")
+        loads = [total.tolist() for total in counts]
+        if not experts and self._step.balancer:  # another library's routers are counted in training only
+            loads = [layer["load"] for layer in self._step.balancer.metrics()]
+        return {"valid_loss": nats / scored} | ({"layers": list(map(describe_load, loads))} if loads else {})
+
+    def _save_model(self) -> None:
+        with staged(self._folder, last=CONFIG_FILE) as scratch:
+            self._step.model.save(scratch)
+
+    @contextmanager
+    def _explaining_divergence(self) -> Iterator[None]:
+        try:
+            yield
+        except FloatingPointError as error:
+            kept = f"The checkpoint of step {self._saved_step} is kept. " if self._saved_step else ""
+            raise FloatingPointError(
+                f"{self._folder} diverged at step {self._position.step}. {error} {kept}Try a lower learning_rate."
+            ) from None
+
+
+@contextmanager
+def _deferred_stop() -> Iterator[threading.Event]:
+    """Turn the first Ctrl-C or SIGTERM into an event, so that the step can end and be saved. A second acts at once."""
+    stop = threading.Event()
+    kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {kind: handler for kind in kinds if (handler := signal.getsignal(kind)) not in (None, signal.SIG_IGN)}
+
+    def restore() -> None:
+        for kind, handler in before.items():
+            signal.signal(kind, handler)
+
+    def on_signal(*_: object) -> None:
+        stop.set()
+        restore()
+
+    for kind in before:
+        signal.signal(kind, on_signal)
+    try:
+        yield stop
+    finally:
+        restore()

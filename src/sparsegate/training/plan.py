@@ -1,0 +1,49 @@
+"""What a run or a comparison was asked to do, as its folder records it."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from sparsegate.models.storage import FORMAT_VERSION, read_description, write_json
+from sparsegate.training.settings import overlay
+
+Paths = Sequence[str | os.PathLike[str]]
+
+
+class Plan(BaseModel):
+    """`settings` are those that were given. Once a run starts, they hold all its defaults too."""
+
+    format_version: int = FORMAT_VERSION
+    data: list[str]
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, data: Paths, settings: Mapping[str, Any] | None) -> Self:
+        """Make paths absolute, so that the run resumes from any working directory."""
+        if isinstance(data, str | os.PathLike):
+            data = [data]
+        values = json.loads(json.dumps(dict(settings or {}), default=str))
+        for key in ("from_model", "tokenizer"):
+            if isinstance(values.get(key), str) and Path(values[key]).exists():
+                values[key] = str(Path(values[key]).resolve())
+        return cls(data=[str(Path(path).resolve()) for path in data], settings=values)
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return read_description(file, cls)
+
+    def write(self, file: Path) -> None:
+        write_json(file, self.model_dump())
+
+    def under(self, asked: Self) -> Self:
+        """Lay what is asked for now over this plan."""
+        return type(self)(data=asked.data or self.data, settings=overlay(self.settings, asked.settings))
+
+    def check_same_data(self, earlier: Self, folder: Path) -> None:
+        if self.data != earlier.data:
+            source = ", ".join(earlier.data) or "Python's standard library"
+            raise ValueError(f"{folder} was started on {source}; resume it without DATA, or choose another folder.")

@@ -1,0 +1,165 @@
+"""Users' files as documents: text files, folders of them, and JSON Lines. Nothing is held in memory whole."""
+
+import logging
+import os
+import re
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import chardet
+from pydantic import BaseModel, ValidationError
+
+from sparsegate.models.storage import explain
+from sparsegate.models.tokenizer import Messages
+from sparsegate.training.folders import is_output_folder
+
+log = logging.getLogger(__name__)
+
+PIECE = 1 << 16
+"""Characters of text that are tokenised in one go."""
+MAX_LINE = 1 << 26
+"""Characters in a line of JSON Lines."""
+
+_JSON_LINES = {".jsonl", ".ndjson", ".json"}
+# A cut here changes no token: before the space that starts a word or, in scripts without spaces, before a line end.
+_LAST_CUT = (re.compile(r".*\S(?= \w)", re.DOTALL), re.compile(r".*\w\W(?=\n)", re.DOTALL))
+
+
+class Text(NamedTuple):
+    """A piece of a document."""
+
+    text: str
+    ends_document: bool
+
+
+class Chat(NamedTuple):
+    messages: Messages
+
+
+class _Message(BaseModel):
+    role: str
+    content: str
+
+
+class _Record(BaseModel):
+    text: str | None = None
+    messages: list[_Message] | None = None
+
+
+def standard_library() -> list[Path]:
+    """List text that every Python has: the source of its standard library."""
+    root = Path(sysconfig.get_path("stdlib"))
+    # Left out: tables, and the parts that distributions package apart.
+    unwanted = {"encodings", "pydoc_data", "site-packages", "test", "idlelib", "lib2to3", "tkinter", "turtledemo"}
+    files = [*root.glob("[!_]*.py"), *(file for file in root.glob("*/*.py") if file.parent.name not in unwanted)]
+    if not files:
+        raise FileNotFoundError(f"This Python has no source files in {root}; give text files to train on.")
+    return sorted(files)
+
+
+def find_files(paths: Sequence[Path]) -> list[Path]:
+    """List the files that the paths name, and the text files under the folders that they name."""
+    files = []
+    for path in paths:
+        if path.is_dir():
+            files += _text_files_under(path)
+        elif path.is_file():
+            files.append(path)
+        elif path.exists():
+            raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save its text to a file.")
+        else:
+            raise FileNotFoundError(f"{path} does not exist; give text files, folders or JSON Lines.")
+    if not files:
+        raise ValueError(f"There is no text file in {', '.join(map(str, paths))}.")
+    return list(dict.fromkeys(file.resolve() for file in files))
+
+
+def _text_files_under(folder: Path) -> list[Path]:
+    files, skipped = [], []
+    for parent, children, names in os.walk(folder, onerror=_raise):
+        children[:] = sorted(c for c in children if not c.startswith(".") and not is_output_folder(Path(parent, c)))
+        for file in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            # A .json file beside the data usually describes it.
+            wanted = file.is_file() and file.suffix.lower() != ".json" and _encoding(file)
+            (files if wanted else skipped).append(file)
+    if skipped:
+        examples = ", ".join(file.name for file in skipped[:3])
+        log.warning("Skipped %d binary or .json file(s) in %s, such as %s.", len(skipped), folder, examples)
+    return files
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _encoding(file: Path) -> str | None:
+    """Name the file's encoding, or None if it is not text."""
+    with file.open("rb") as handle:
+        # Plain ASCII says nothing about the rest, so show the detector the first block that is more than that.
+        blocks = iter(partial(handle.read, PIECE), b"")
+        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"") + handle.read(PIECE)
+    return chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)["encoding"]
+
+
+def open_text(file: Path) -> TextIO:
+    """Open a file in the encoding that it was saved in, without its byte-order mark and with \\n for every line end."""
+    encoding = _encoding(file)
+    if encoding is None:
+        raise ValueError(f"{file} is not a text file; unpack it or convert it to text.")
+    return file.open(encoding=encoding)
+
+
+def read_documents(files: Iterable[Path]) -> Iterator[Text | Chat]:
+    """Yield each text file as one document, and each line of JSON Lines as one."""
+    for file in files:
+        with open_text(file) as handle:
+            try:
+                if file.suffix.lower() in _JSON_LINES:
+                    yield from _records(handle, file)
+                else:
+                    yield from _pieces(iter(partial(handle.read, PIECE), ""))
+            except UnicodeDecodeError as error:
+                bad = error.object[max(error.start - 20, 0) : error.end + 20]
+                raise ValueError(f"{file} starts as {handle.encoding} but holds {bad!r}; save it as UTF-8.") from None
+
+
+def _pieces(blocks: Iterable[str]) -> Iterator[Text]:
+    held = ""
+    for block in blocks:
+        if held:
+            cut = next((match.end() for rule in _LAST_CUT if (match := rule.match(held, len(held) // 2))), len(held))
+            yield Text(held[:cut], ends_document=False)
+            block = held[cut:] + block
+        held = block
+    if held:
+        yield Text(held, ends_document=True)
+
+
+def _records(handle: TextIO, file: Path) -> Iterator[Text | Chat]:
+    for number, line in enumerate(iter(partial(handle.readline, MAX_LINE), ""), start=1):
+        if line.isspace():
+            continue
+        try:
+            yield from _record(line)
+        except ValueError as error:
+            reason = explain(error) if isinstance(error, ValidationError) else error
+            raise ValueError(
+                f'{file}, line {number}: {reason} Each line must be {{"text": "..."}} or '
+                '{"messages": [{"role": "...", "content": "..."}, ...]}.'
+            ) from None
+
+
+def _record(line: str) -> Iterable[Text | Chat]:
+    if len(line) == MAX_LINE:
+        raise ValueError(f"The line reaches the limit of {MAX_LINE:,} characters.")
+    record = _Record.model_validate_json(line)
+    if record.messages is not None:
+        if not any(message.role == "assistant" for message in record.messages[1:]):
+            raise ValueError('No reply has the role "assistant", so there is nothing to learn.')
+        return [Chat([message.model_dump() for message in record.messages])]
+    if (text := record.text) is None:
+        raise ValueError('It has neither "text" nor "messages".')
+    return _pieces(text[start : start + PIECE] for start in range(0, len(text), PIECE))
