@@ -71,8 +71,10 @@ class Decoder(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draw the decoder's own weights. Like torch's modules, it leaves its children to theirs."""
-        for weight in self.parameters(recurse=False):
-            nn.init.normal_(weight, std=math.sqrt(0.3 / self.config.d_model))
+        nn.init.normal_(self._output_weight, std=math.sqrt(0.3 / self.config.d_model))
+        if self.head is not None:
+            # Small embeddings are drowned by the first updates: all tokens look alike, and go to the same experts.
+            nn.init.normal_(self.embedding)
 
     @property
     def max_length(self) -> int:

@@ -25,10 +25,11 @@ class Corpus:
     """
 
     def __init__(self, folder: Path, valid_tokens: int) -> None:
-        self._tokens = np.memmap(folder / _TOKENS, dtype="<i4", mode="r")
-        self._ends = np.memmap(folder / _ROW_ENDS, dtype="<i8", mode="r")
-        if self._ends[-1] != len(self._tokens):
-            raise ValueError(f"The tokens in {folder} are cut short; delete that folder to have them made again.")
+        try:
+            self._ends = np.memmap(folder / _ROW_ENDS, dtype="<i8", mode="r")
+            self._tokens = np.memmap(folder / _TOKENS, dtype="<i4", mode="r", shape=int(self._ends[-1]))
+        except ValueError:
+            raise ValueError(f"{folder} is cut short; delete it to have the data tokenised again.") from None
         rows = len(self._ends) - 1
         held_out = max(1, int(rows * min(valid_tokens / (len(self._tokens) - rows), _MAX_VALID_SHARE)))
         self._valid, self._train = np.split(_permutation(rows), [held_out])

@@ -115,8 +115,9 @@ class Loop:
             scored += batch.scored
             for total, track in zip(counts, routes.layers if routes else [], strict=True):
                 total += expert_counts(track.picks.flatten(0, 1).long(), len(total)).cpu()
-        if not math.isfinite(nats):
-            raise FloatingPointError(f"The validation loss is {nats}.")
+        # Weights can grow until each norm layer overflows and gives zeros, and the loss of those is finite.
+        if not math.isfinite(nats + (weight_norm := self._step.weight_norm())):
+            raise FloatingPointError(f"The validation loss is {nats / scored} and the weights' norm is {weight_norm}.")
         loads = [total.tolist() for total in counts]
         if not experts and self._step.balancer:  # another library's routers are counted in training only
             loads = [layer["load"] for layer in self._step.balancer.metrics()]

@@ -133,6 +133,8 @@ class Settings(Architecture):
             raise ValueError(f"There is no size {size!r}; choose one of {', '.join(SIZES)}.")
         if "variants" in given:
             raise ValueError("variants are for `compare`; one run takes one set of settings.")
+        if misplaced := sorted(given.keys() & MoEConfig.model_fields.keys() - cls.model_fields.keys()):
+            raise ValueError(f"{misplaced[0]} is a setting of the MoE layer; did you mean moe.{misplaced[0]}?")
         defaults = SIZES[size]
         if given.get("from_model") is not None:
             if unused := sorted(given.keys() & Architecture.model_fields.keys()):

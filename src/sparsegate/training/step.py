@@ -89,6 +89,10 @@ class TrainStep:
             self.optimizer.zero_grad()
         return outcome
 
+    @torch.no_grad()
+    def weight_norm(self) -> float:
+        return float(_norm(self._parameters))
+
     def _backward(self, batch: Batch, share: float) -> Tensor:
         with self.autocast():
             loss = self.model.loss(*batch.to(self._device))
@@ -96,8 +100,8 @@ class TrainStep:
         return loss.detach().float() * share
 
 
-def _norm(gradients: list[Tensor]) -> Tensor:
-    if gradients[0].device.type != "cpu":
-        return nn.utils.get_total_norm(gradients)
+def _norm(tensors: Sequence[Tensor]) -> Tensor:
+    if tensors[0].device.type != "cpu":
+        return nn.utils.get_total_norm(tensors)
     # On a CPU a dot product is several times faster than torch's norm.
-    return torch.stack([torch.dot(flat, flat) for flat in map(torch.flatten, gradients)]).sum().sqrt()
+    return torch.stack([torch.dot(flat, flat) for flat in map(torch.flatten, tensors)]).sum().sqrt()
