@@ -93,9 +93,7 @@ def _build(family, **settings):
         for name, tensor in model.state_dict().items():
             if name.endswith(("e_score_correction_bias", "expert_bias")):
                 tensor.normal_(std=0.1)
-            elif ".experts." in name and name.endswith(("_proj", "_bias")):
-                tensor.normal_(std=0.2)
-            elif name.endswith((".gate.weight", ".router.weight")):
+            elif name.endswith(("_proj", "_proj_bias", ".gate.weight", ".router.weight")):
                 tensor.normal_(std=0.2)
             elif name.endswith("tid2eid"):
                 tensor.copy_(torch.rand(VOCAB, EXPERTS).topk(TOP_K).indices)
@@ -110,8 +108,31 @@ def tiny_model(family="mixtral", implementation="sparsegate", **settings):
     return model
 
 
+def tiny_dense(family="llama", **settings):
+    """A model outside the experts interface."""
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(tiny_config(family, **settings)).eval()
+
+
 def tokens(batch=2, length=9, seed=0):
     return torch.randint(1, VOCAB, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+def padding(length=9, real=5):
+    """A mask for two sequences, of which the second is padded on the right."""
+    return (torch.arange(length) < torch.tensor([[length], [real]])).long()
+
+
+def trainer(model, folder, batch, **arguments):
+    """A quiet Trainer that takes one SGD step on the rows of `batch`."""
+    rows = [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+    defaults = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "save_strategy": "no"}
+    settings = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **{**defaults, **arguments})
+    return transformers.Trainer(model, settings, train_dataset=rows)
+
+
+def changes(model, before):
+    return {name: each - before[name] for name, each in model.state_dict().items() if each.is_floating_point()}
 
 
 def gradients(model):

@@ -9,13 +9,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.activations import ACT2FN
 
 from sparsegate.functional import Activation
-from sparsegate.hf.backend import find_experts
+from sparsegate.hf.anatomy import find_blocks
 from sparsegate.hf.gates import activation_of
 from tests.hf.families import EXPERTS, FAMILIES, assert_near, gradients, tiny_config, tiny_model, tokens
 
 
 def experts_of(family, **settings):
-    return list(find_experts(tiny_model(family, **settings)).values())[-1]
+    return find_blocks(tiny_model(family, **settings))[-1].experts
 
 
 def run_experts(experts, implementation, count=11, scale=10.0, call=None):
@@ -51,9 +51,9 @@ def test_every_family_gives_eagers_outputs_and_gradients(family):
         results.append((out.logits, gradients(model)))
     assert_near(results[0][0], results[1][0])
     assert_near(results[0][1], results[1][1], 1e-3)
-    for experts in find_experts(model).values():
-        assert isinstance(activation_of(experts), Activation)
-        assert_matches_eager(experts)
+    for block in find_blocks(model):
+        assert isinstance(activation_of(block.experts), Activation)
+        assert_matches_eager(block.experts)
 
 
 @pytest.mark.parametrize("family", ["openai_privacy_filter", "muse_spark"])
@@ -157,6 +157,6 @@ def test_a_composite_model_is_accepted_if_one_part_has_the_interface():
         with torch.device("meta"):
             return AutoModelForImageTextToText.from_config(config, experts_implementation="sparsegate")
 
-    assert {each.config._experts_implementation for each in find_experts(build("mixtral")).values()} == {"sparsegate"}
+    assert find_blocks(build("mixtral"))[0].experts.config._experts_implementation == "sparsegate"
     with pytest.raises(ValueError, match="LlavaForConditionalGeneration has no experts"):
         build("llama")

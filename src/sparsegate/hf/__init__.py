@@ -8,5 +8,26 @@ if missing := [name for name in ("transformers", "peft") if find_spec(name) is N
     )
 
 from sparsegate.hf import backend
+from sparsegate.hf.anatomy import freeze
+from sparsegate.hf.balancing import Balancer, balance
+from sparsegate.hf.checkpoints import load
+from sparsegate.hf.language_model import CausalLM
+from sparsegate.hf.linears import use_fast_linears
+from sparsegate.hf.lora import add_lora, fuse_lora, load_lora
+from sparsegate.hf.replay import record_routes, replay_routes
+
+__all__ = [
+    "Balancer",
+    "CausalLM",
+    "add_lora",
+    "balance",
+    "freeze",
+    "fuse_lora",
+    "load",
+    "load_lora",
+    "record_routes",
+    "replay_routes",
+    "use_fast_linears",
+]
 
 backend.register()

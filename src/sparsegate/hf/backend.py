@@ -3,11 +3,12 @@
 from functools import wraps
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import MODEL_MAPPING, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from sparsegate import functional
+from sparsegate.hf.anatomy import is_experts, outside_error
 from sparsegate.hf.gates import activation_of
 
 NAME = "sparsegate"
@@ -48,25 +49,11 @@ def experts_forward(
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether the module is decorated with `use_experts_implementation`."""
-    return "is_concatenated" in vars(module) and "has_gate" in vars(module)
-
-
-def find_experts(model: nn.Module) -> dict[str, Any]:
-    """The model's experts modules by name, in order. There is at least one."""
-    found = {name: module for name, module in model.named_modules() if is_experts(module)}
-    if not found:
-        raise _outside(model)
-    return found
-
-
-def _outside(model: nn.Module) -> ValueError:
-    return ValueError(
-        f"{type(model).__name__} has no experts behind transformers' experts interface: it is dense, or its family "
-        "(such as Llama 4, DBRX, JetMoE, NLLB-MoE or Switch) has MoE code of its own. sparsegate cannot reach it; "
-        "use it as it is, without experts_implementation='sparsegate'."
-    )
+def use_backend(model: Any) -> None:
+    """Put whatever experts the model has on the backend. FP8 experts keep their own kernels."""
+    for experts in filter(is_experts, model.modules()):
+        if experts.down_proj.itemsize > 1:
+            experts.config._experts_implementation = NAME
 
 
 def register() -> None:
@@ -80,7 +67,7 @@ def register() -> None:
     @wraps(check)
     def extended(model: Any, requested_experts: str | None) -> str:
         if requested_experts == NAME and not (_offer_to_parts(model.config) | _has_interface(type(model))):
-            raise _outside(model)
+            raise outside_error(model)
         return check(model, requested_experts)
 
     PreTrainedModel.get_correct_experts_implementation = extended

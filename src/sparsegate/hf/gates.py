@@ -24,7 +24,7 @@ _FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu2", "relu")
 _PLAIN = frozenset({bool, int, float, str, NoneType, FunctionType, BuiltinFunctionType, partial})
 
 # A module's plain attributes as (name, value), and the modules inside it as (name, class, settings).
-_Settings = tuple[tuple[tuple[str, Any], ...], tuple[tuple[str, type[nn.Module], "_Settings"], ...]]
+_Settings = tuple[tuple[tuple[str, Any], ...], tuple[tuple[str, Any, Any], ...]]
 
 
 def activation_of(experts: Any) -> Activation | Callable[[Tensor], Tensor]:
@@ -44,7 +44,7 @@ def _settings(module: Any, tracing: bool) -> _Settings:
     return tuple(values), tuple([(name, type(part), _settings(part, tracing)) for name, part in parts])
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _constant(apply_gate: Callable[..., Tensor], settings: _Settings) -> Activation | None:
     return _recognise(apply_gate, settings)
 
@@ -77,8 +77,8 @@ def _stand_in(module_class: type[nn.Module], settings: _Settings) -> Any:
     nn.Module.__init__(module)
     values, parts = settings
     vars(module).update(values)
-    for name, *part in parts:
-        module.add_module(name, _stand_in(*part))  # type: ignore[arg-type]
+    for name, part_class, part in parts:
+        module.add_module(name, _stand_in(part_class, part))
     return module
 
 

@@ -1,0 +1,123 @@
+"""Our balancing in place of transformers' auxiliary loss, for a plain loop and for `Trainer`."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from sparsegate import layers
+from sparsegate.hf.hooks import Layer, readable_layers_of
+from sparsegate.hf.routers import routing_bias
+from sparsegate.layers import Balancing
+from sparsegate.models.storage import validate
+
+_COEFFICIENT = "router_aux_loss_coef"
+_WITHOUT_BIAS = {"balance_loss": 1e-3}
+_WITH_BIAS = {"balance_loss": 1e-4, "balance_scope": "sequence"}  # with a rate of 1e-3, DeepSeek-V3's settings
+_BIAS_RATE = 1e-3
+
+
+class Balancer(layers.Balancer):
+    """`sparsegate.Balancer` for a transformers model, whose own auxiliary loss it switches off until `close`.
+
+        balancer = Balancer(model, optimizer)
+        balancer.attach(model(**batch).loss).backward()
+        optimizer.step()
+
+    Each layer gets a balance loss of its own, without the padding that `attention_mask` marks. In a family with routing
+    biases these move too, unless the router is frozen or the model has adapters, whose files could not hold them.
+
+    Args:
+        group: The ranks that share a batch. The default is all of them, if torch.distributed is initialised.
+        settings: Fields of `sparsegate.layers.Balancing`, such as `balance_loss`, `z_loss` or `bias_rate`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        group: dist.ProcessGroup | None = None,
+        **settings: Any,
+    ) -> None:
+        self._adapters = readable_layers_of(model, "balance")
+        for layer, each in zip(self._adapters, _settings_by_layer(model, self._adapters, settings), strict=True):
+            layer.balance(each)
+        self._ledgers = [layer.ledger for layer in self._adapters]
+        self._owners = [vars(module) for module in model.modules() if _COEFFICIENT in vars(module)]
+        for owner in self._owners:
+            owner.setdefault(f"_own_{_COEFFICIENT}", owner[_COEFFICIENT])
+            owner[_COEFFICIENT] = 0.0
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper runs no step hooks
+        super().__init__(model, optimizer, group=group, layers=self._adapters)
+
+    def close(self) -> None:
+        """Let go of the optimiser, and give the model its own auxiliary loss back."""
+        super().close()
+        if all(layer.ledger is ledger for layer, ledger in zip(self._adapters, self._ledgers, strict=True)):
+            for layer in self._adapters:
+                layer.balance(None)
+            for owner in self._owners:
+                owner[_COEFFICIENT] = owner.pop(f"_own_{_COEFFICIENT}")
+
+
+def _settings_by_layer(model: nn.Module, adapters: list[Layer], given: dict[str, Any]) -> list[Balancing]:
+    adapted = any(isinstance(module, BaseTunerLayer) for module in model.modules())
+    chosen = []
+    for layer in adapters:
+        biased = routing_bias(layer.block) is not None
+        learns = layer.block.router is not None and any(each.requires_grad for each in layer.block.router.parameters())
+        settings = validate(Balancing, {**(_WITH_BIAS if biased else _WITHOUT_BIAS), "bias_rate": _BIAS_RATE, **given})
+        if not (biased and learns and not adapted):
+            settings = settings.model_copy(update={"bias_rate": 0.0})
+        chosen.append(Balancing() if layer.is_hash else settings)  # no loss can change a choice made by token id
+    if given.get("bias_rate") and not any(settings.bias_rate for settings in chosen):
+        raise ValueError(
+            f"bias_rate={given['bias_rate']} would move nothing: the model has no routing biases, its routers are "
+            "frozen, or it has adapters, whose files could not hold the biases. Leave it out."
+        )
+    return chosen
+
+
+def balance(trainer: Any, **settings: Any) -> "TrainerBalancer":
+    """Make a `transformers.Trainer` train with a `Balancer`, which takes these settings."""
+    readable_layers_of(trainer.model, "balance")
+    validate(Balancing, settings)
+    trainer.remove_callback(TrainerBalancer)
+    callback = TrainerBalancer(trainer, settings)
+    trainer.add_callback(callback)
+    return callback
+
+
+class TrainerBalancer(TrainerCallback):  # type: ignore[misc]
+    """Keeps a `Balancer` for as long as a `Trainer` trains, and attaches whatever loss the trainer computes."""
+
+    def __init__(self, trainer: Any, settings: dict[str, Any]) -> None:
+        self._trainer, self._settings = trainer, settings
+        self._balancer: Balancer | None = None
+        self._metrics: list[dict[str, Any]] = []
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """`Balancer.metrics` for the latest step."""
+        return self._balancer.metrics() if self._balancer else self._metrics
+
+    def on_train_begin(self, *_: Any, model: nn.Module, optimizer: torch.optim.Optimizer, **__: Any) -> None:
+        balancer = self._balancer = Balancer(model, optimizer, **self._settings)
+        accelerator = self._trainer.accelerator
+
+        def backward(loss: Tensor, **options: Any) -> None:
+            # By now the loss is this batch's share of the step, however the trainer scaled it.
+            batches = self._trainer.current_gradient_accumulation_steps
+            type(accelerator).backward(accelerator, balancer.attach(loss * batches) / batches, **options)
+
+        accelerator.backward = backward  # no callback comes between a trainer's loss and its backward pass
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._balancer is not None:
+            self._metrics = self._balancer.metrics()
+            self._balancer.close()
+            self._balancer = None
+            del self._trainer.accelerator.backward

@@ -1,0 +1,82 @@
+"""Loading a transformers checkpoint or a LoRA adapter, from a folder or the hub. No pickle and no remote code runs."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
+
+from sparsegate.hf.language_model import CausalLM
+from sparsegate.hf.lora import load_lora
+from sparsegate.hf.tokenizer import TransformersTokenizer
+from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def load(source: str | Path, dtype: torch.dtype | None = None) -> CausalLM:
+    """Load a causal language model, or an adapter with the base that it names, in eval mode.
+
+    Args:
+        source: a folder or a hub id.
+        dtype: the default is the checkpoint's.
+    """
+    # An adapter records its base by this name, and must find it from any directory.
+    name = str(Path(source).resolve() if Path(source).is_dir() else source)
+    try:
+        if _file(name, ADAPTER_CONFIG) is None:
+            sources, model = [name], _model(name, dtype)
+        else:
+            sources = [name, _base_of(name)]
+            model = load_lora(_model(sources[1], dtype), name)
+    except SafetensorError as error:
+        raise ValueError(f"The weights of {source} are cut short or damaged ({error}); copy them again.") from error
+    return CausalLM(model.eval(), _tokenizer(sources, model))
+
+
+def _file(source: str, name: str) -> str | None:
+    return cached_file(
+        source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+
+
+def _model(source: str, dtype: torch.dtype | None) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        source, dtype=dtype or "auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+        raise ValueError(
+            f"{source} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}; "
+            "give a whole checkpoint of a causal language model."
+        )
+    return model
+
+
+def _base_of(adapter: str) -> str:
+    config = PeftConfig.from_pretrained(adapter)
+    if type(config) is not LoraConfig or _file(adapter, "adapter_model.safetensors") is None:
+        raise ValueError(
+            f"{adapter} is not a LoRA adapter in adapter_model.safetensors; "
+            "merge it into its base with PEFT, and give the result."
+        )
+    base = config.base_model_name_or_path
+    if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
+        raise ValueError(
+            f"The base model of {adapter}, {base!r}, is not there; set base_model_name_or_path in its {ADAPTER_CONFIG}."
+        )
+    return base
+
+
+def _tokenizer(sources: list[str], model: Any) -> Tokenizer | None:
+    stops = model.generation_config.eos_token_id
+    stop_ids = (stops,) if isinstance(stops, int) else tuple(stops or ())
+    for source in sources:
+        if _file(source, "tokenizer_config.json"):
+            return TransformersTokenizer.of(AutoTokenizer.from_pretrained(source, trust_remote_code=False), stop_ids)
+        if file := _file(source, TOKENIZER_FILE):
+            bare = Tokenizer.load(Path(file))
+            return Tokenizer(bare.backend, tuple(dict.fromkeys((*bare.end_ids, *stop_ids))))
+    return None

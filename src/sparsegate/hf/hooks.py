@@ -1,0 +1,184 @@
+"""Hooks that give each MoE layer of a transformers model the `Ledger` and the `Tape` that our own layers have.
+
+They are installed on first use and then stay, idle, because a checkpointed backward pass may need them later.
+"""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from sparsegate.hf.anatomy import Block, find_blocks, pretrained, probing
+from sparsegate.hf.routers import Formula, expert_scales, read_formula, routing_bias
+from sparsegate.layers import Balancing, Ledger, Routing, Tape, Tokens, Totals
+
+_LAYERS = "_sparsegate_layers"
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    output: Any
+
+
+class Layout(NamedTuple):
+    """The shape and the attention mask of a pass, which an MoE layer is never shown."""
+
+    sequences: int
+    length: int
+    mask: Any
+
+    def tokens(self, rows: Tensor) -> Tokens:
+        sequences, length, mask = self
+        if len(rows) != sequences * length:
+            raise ValueError(
+                f"An MoE layer got {len(rows)} tokens, but the model's latest input had {sequences} x {length}, so "
+                "padding cannot be told from text; call the whole model, on text alone."
+            )
+        if mask is None:
+            return Tokens(sequences, length)
+        if isinstance(mask, Tensor) and mask.dim() == 2:
+            real = mask[:, -length:] != 0
+        elif isinstance(mask, Tensor) and mask.shape[2:] == (length, length):
+            itself = mask[:, 0].diagonal(dim1=1, dim2=2).expand(sequences, -1)  # a real token attends to itself
+            real = itself == 0 if mask.is_floating_point() else itself != 0
+        else:
+            raise ValueError(
+                "The attention mask is in a prepared form that does not show the padding; "
+                "pass a [batch, length] mask, and generate with the default cache."
+            )
+        return Tokens.of((sequences, length), real.to(rows.device))
+
+
+class Layer:
+    """Adapts one MoE layer. With no `formula` its router could not be read, and its routes can only be recorded."""
+
+    def __init__(self, block: Block, router_calls: list[Call], experts_calls: list[Call]) -> None:
+        """The calls are those of one trial pass."""
+        self.block, self.layout = block, Layout(0, 0, None)
+        self.calls = len(experts_calls)  # a looped model runs its layers several times
+        _, expert_ids, weights = experts_calls[0].args
+        self.tape = Tape(len(block.experts.down_proj), expert_ids.shape[1])
+        self.ledger, self.is_balanced = Ledger(self.tape.num_experts, Balancing()), False
+        self.formula: Formula | None = None
+        self.is_hash = False
+        block.experts.register_forward_pre_hook(self._before_experts)
+        if block.router is not None and router_calls:
+            args, output = router_calls[0]
+            self.is_hash = any(isinstance(each, Tensor) and not each.is_floating_point() for each in args)
+            if isinstance(output, tuple) and len(output) == 3 and output[1] is weights and output[2] is expert_ids:
+                self.formula = read_formula(block.router, args, self.tape.num_experts)
+                block.router.register_forward_hook(self._after_router)
+
+    def balance(self, settings: Balancing | None) -> None:
+        """Start a new ledger with these settings, or with None stop keeping one."""
+        self.ledger, self.is_balanced = Ledger(self.tape.num_experts, settings or Balancing()), settings is not None
+        if self.ledger.settings.bias_rate and (bias := routing_bias(self.block)) is not None and bias.itemsize < 4:
+            bias.data = bias.data.float()  # `model.to(bfloat16)` narrows it, and its steps would round away
+
+    def settle(self, totals: Totals) -> None:
+        bias = routing_bias(self.block)
+        if bias is not None and self.ledger.settings.bias_rate:
+            totals.move_bias(bias, self.ledger.settings.bias_rate)
+
+    def after_checkpoint(self, _: nn.Module, __: Any, output: Any) -> None:
+        """Have a repeated pass see its own mask, though other passes have run since."""
+        hidden = output[0] if isinstance(output, tuple) else output
+        if self.is_balanced and not torch.compiler.is_compiling() and hidden.requires_grad:
+            layout = self.layout
+            hidden.register_hook(lambda _: setattr(self, "layout", layout))
+
+    def _after_router(self, router: nn.Module, args: tuple[Any, ...], output: tuple[Tensor, ...]) -> Any:
+        learning = self._is_learning(args[0])
+        if self.formula is None or not (learning or self.tape.running):
+            return None
+        first, weights, expert_ids = output
+        tokens = self.layout.tokens(first)
+        if self.tape.running and (replayed := self.tape.read(tokens, first.device)):
+            expert_ids = replayed.picks.clamp(max=self.tape.num_experts - 1)
+            weights = self.formula.weights(first, expert_ids, expert_scales(router)).to(weights.dtype)
+            weights = weights.where(replayed.expert_ids < self.tape.num_experts, 0)
+        if learning:
+            # Attention can leave NaN in padding, and even a zero gradient times NaN would spoil the router.
+            real = first if tokens.mask is None else first.where(tokens.mask[:, None], 0)
+            routing = Routing(expert_ids, weights, self.formula.logits(real), self.formula.probabilities(real))
+            weights = self.ledger.track(routing, tokens)
+        return first, weights, expert_ids
+
+    def _before_experts(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if self.tape.recording is not None:
+            expert_ids, weights = args[1:]
+            if self.formula is None:  # a family that skips experts writes that as a weight of zero
+                expert_ids = expert_ids.where(weights != 0, self.tape.num_experts)
+            self.tape.write(Routing(expert_ids, weights), self.layout.tokens(expert_ids))
+
+    def _is_learning(self, hidden: Tensor) -> bool:
+        if not (self.is_balanced and self.block.module.training and torch.is_grad_enabled()):
+            return False
+        return hidden.requires_grad or any(weight.requires_grad for weight in self.block.module.parameters())
+
+
+def layers_of(model: nn.Module) -> list[Layer]:
+    """The adapters of the MoE layers that text goes through, in order."""
+    core = pretrained(model)
+    if _LAYERS not in vars(core):
+        vars(core)[_LAYERS] = _install(core)
+    return vars(core)[_LAYERS]
+
+
+def readable_layers_of(model: nn.Module, purpose: str) -> list[Layer]:
+    layers = layers_of(model)
+    for layer in layers:
+        if layer.formula is None:
+            raise ValueError(
+                f"Cannot {purpose} {type(pretrained(model)).__name__}: the router of {layer.block.name} cannot be read "
+                "exactly. That needs routing weights that are the chosen experts' softmax or sigmoid scores, scaled or "
+                "normalised over two or more, and that reach the experts unchanged. Use the model without it."
+            )
+    return layers
+
+
+def _install(core: Any) -> list[Layer]:
+    blocks = find_blocks(core)
+    calls: dict[nn.Module | None, list[Call]] = defaultdict(list)
+    with probing(core) as ids:
+        with ExitStack() as hooks:
+            for module in filter(None, (each for block in blocks for each in (block.router, block.experts))):
+                hooks.enter_context(module.register_forward_hook(partial(_note, calls[module])))
+            core(input_ids=ids, use_cache=False)
+        layers = [Layer(each, calls[each.router], calls[each.experts]) for each in blocks if calls[each.experts]]
+    if not layers:
+        raise ValueError(f"Text reaches none of the MoE layers of {type(core).__name__}; use a language model.")
+    # The innermost model, because PEFT bypasses the hooks of the outermost.
+    decoder = _around(core, layers[0].block, PreTrainedModel) or core
+    decoder.register_forward_pre_hook(partial(_before_decoder, layers), with_kwargs=True)
+    for layer in layers:
+        if (checkpointed := _around(core, layer.block, GradientCheckpointingLayer)) is not None:
+            checkpointed.register_forward_hook(layer.after_checkpoint)
+    return layers
+
+
+def _before_decoder(layers: list[Layer], _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    inputs = args[0] if args else kwargs.get("input_ids")
+    inputs = kwargs.get("inputs_embeds") if inputs is None else inputs
+    if inputs is not None:  # or else the decoder will say what is missing
+        layout = Layout(inputs.shape[0], inputs.shape[1], args[1] if len(args) > 1 else kwargs.get("attention_mask"))
+        for layer in layers:
+            layer.layout = layout
+
+
+def _note(calls: list[Call], _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    calls.append(Call(args, output))
+
+
+def _around(core: nn.Module, block: Block, kind: type) -> nn.Module | None:
+    """The innermost module of a kind that holds the block's experts."""
+    name = block.name
+    while name := name.rpartition(".")[0]:
+        if isinstance(module := core.get_submodule(name), kind):
+            return module
+    return None

@@ -1,0 +1,129 @@
+"""Any transformers causal language model, behind `sparsegate.models.interface.LanguageModel`."""
+
+import warnings
+from collections.abc import Collection
+from inspect import signature
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from peft import PeftModel, get_peft_model
+from torch import Tensor, nn
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+from sparsegate.hf import anatomy
+from sparsegate.hf.backend import use_backend
+from sparsegate.hf.balancing import Balancer
+from sparsegate.hf.hooks import layers_of
+from sparsegate.hf.linears import can_fuse_loss, fused_loss, use_fast_linears
+from sparsegate.hf.lora import add_lora, lora_config
+from sparsegate.models.generation import generate
+from sparsegate.models.interface import IGNORE
+from sparsegate.models.storage import staged
+from sparsegate.models.tokenizer import Tokenizer
+
+_NO_LIMIT = 2**31
+
+
+class CausalLM(nn.Module):
+    """Takes over a transformers model, and runs its experts, its linear layers and its loss on our kernels.
+
+    Attributes:
+        model: the transformers model, inside a `peft.PeftModel` if it has adapters.
+        has_experts: whether it has MoE layers behind the experts interface. If not, it runs its own code for them.
+    """
+
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.tokenizer: Tokenizer | None = tokenizer
+        self.has_experts = any(map(anatomy.is_experts, model.modules()))
+        use_backend(model)
+        use_fast_linears(model)
+        accepted = signature(self._core.forward).parameters
+        self._cache_name = next((name for name in ALL_CACHE_NAMES if name in accepted), "cache")
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self.train(model.training)
+
+    @property
+    def _core(self) -> Any:
+        return anatomy.pretrained(self.model)
+
+    @property
+    def max_length(self) -> int:
+        """The longest sequence that the model was made for. Recurrent models state none."""
+        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return limit if limit and limit > 0 else _NO_LIMIT
+
+    @property
+    def lora_rank(self) -> int | None:
+        return self.model.active_peft_config.r if isinstance(self.model, PeftModel) else None
+
+    def forward(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+
+    def loss(self, ids: Tensor, targets: Tensor, mask: Tensor | None = None) -> Tensor:
+        core = self._core
+        if can_fuse_loss(core):
+            return fused_loss(core, core.base_model(input_ids=ids, attention_mask=mask, use_cache=False)[0], targets)
+        logits = self.forward(ids, mask).flatten(0, 1).float()
+        return nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE)
+
+    def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+        if isinstance(cache, Tensor):  # a model with no cache reads everything again
+            ids, cache = torch.cat([cache, ids], 1), None
+        given = {} if cache is None else {self._cache_name: cache}
+        outputs = self.model(input_ids=ids, use_cache=True, **given, **self._last_only)
+        return outputs.logits[:, -1], outputs.get(self._cache_name, ids)
+
+    def generate(self, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any) -> Tensor:
+        return generate(self, ids, max_new_tokens, temperature, **options)
+
+    def prepare(self, lora: int | None = None, freeze: Collection[Literal["router", "experts"]] = ()) -> None:
+        """Choose what fine-tuning trains. Call it before making the optimiser.
+
+        Args:
+            lora: the rank of adapters on the experts, or on every linear layer if it has none. A loaded adapter of
+                this rank goes on training. With None every weight trains, after any adapter is merged.
+            freeze: the parts that do not train.
+        """
+        if lora is not None and "experts" in freeze:
+            raise ValueError("LoRA trains only the experts, so freezing them leaves nothing; choose one of the two.")
+        if lora is None:
+            if self.lora_rank is not None:
+                self.model = self.model.merge_and_unload()
+            self.model.requires_grad_(True)
+        elif self.lora_rank == lora:
+            self.model.set_adapter(self.model.active_adapter)
+            self.model.active_peft_config.inference_mode = False
+        elif self.lora_rank is not None:
+            raise ValueError(
+                f"The model has an adapter of rank {self.lora_rank}, not {lora}; "
+                f"go on with rank {self.lora_rank}, or start from its base model."
+            )
+        elif self.has_experts:
+            self.model = add_lora(self.model, lora)
+        else:
+            self.model = get_peft_model(self.model, lora_config(self.model, lora, target_modules="all-linear"))
+        if freeze:
+            anatomy.freeze(self.model, *freeze)
+        self.train()
+
+    def balancer(self, optimizer: torch.optim.Optimizer, **settings: Any) -> Balancer | None:
+        """A `Balancer` for the model. None if it has no experts, or (with a warning) routers that cannot be read."""
+        if not self.has_experts:
+            return None
+        if not settings and any(layer.formula is None for layer in layers_of(self.model)):
+            warnings.warn(f"The routers of {type(self._core).__name__} cannot be read, so go unbalanced.", stacklevel=2)
+            return None
+        return Balancer(self.model, optimizer, **settings)
+
+    def save(self, folder: Path) -> None:
+        """Write a transformers checkpoint or, for a model with adapters, a PEFT adapter that names its base."""
+        is_adapter = isinstance(self.model, PeftModel)
+        with staged(folder, last="adapter_config.json" if is_adapter else "config.json") as scratch:
+            if self.tokenizer is not None:
+                self.tokenizer.save(scratch)
+            # PEFT would otherwise ask the hub whether the base's vocabulary has changed.
+            self.model.save_pretrained(scratch, **({"save_embedding_layers": False} if is_adapter else {}))
+            (scratch / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
