@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sparsegate.layers.eagerness import eager
 from sparsegate.layers.ledger import Ledger, Link, Totals
 from sparsegate.layers.moe import MoE
 
@@ -60,7 +61,7 @@ class Balancer:
         # After the step rather than before it, because an optimiser that takes a closure runs backward inside.
         self._hook = optimizer.register_step_post_hook(self._end_step)
 
-    @torch.compiler.disable
+    @eager
     def attach(self, loss: Tensor) -> Tensor:
         """Give back the same value, whose backward pass also applies the auxiliary losses.
 

@@ -24,18 +24,18 @@ def admit(routing: Routing, mask: Tensor | None, config: MoEConfig, training: bo
     factor = config.capacity_factor if training else None if config.causal else config.eval_capacity_factor
     ids = picks
     if training and config.skip_below is not None:
-        ids = ids.where(_survives(routing.weights.detach(), config.skip_below), nobody)
+        ids = ids.masked_fill(_skipped(routing.weights.detach(), config.skip_below), nobody)
     if factor is None:
         return routing if ids is picks else routing._replace(expert_ids=ids, picks=picks)
     overflow = _overflow(picks if config.skipped_fill_slots else ids, routing, mask, factor, config) & (ids != nobody)
     return routing._replace(expert_ids=ids.masked_fill(overflow, nobody), picks=picks, dropped=overflow.sum())
 
 
-def _survives(weights: Tensor, threshold: float) -> Tensor:
-    """Keep the first choice, and each other with probability min(1, its share of the weight / threshold)."""
+def _skipped(weights: Tensor, threshold: float) -> Tensor:
+    """The first choice stays, and each other with probability min(1, its share of the weight / threshold)."""
     draws = torch.rand_like(weights)
-    draws[:, 0] = -1.0
-    return weights > draws * threshold * weights.sum(-1, keepdim=True)
+    draws[:, 0] = 0.0
+    return weights < draws * threshold * weights.sum(-1, keepdim=True)
 
 
 def _overflow(ids: Tensor, routing: Routing, mask: Tensor | None, factor: float, config: MoEConfig) -> Tensor:

@@ -69,6 +69,12 @@ class _Outline(BaseModel):
     num_groups: PositiveInt = 1
 
 
+def _squarest_groups(experts: int, top_k: int) -> int:
+    """The split nearest a square, which makes two levels cheapest, whose groups still hold their share of choices."""
+    each = top_k // math.gcd(top_k, 2)
+    return max((n for n in range(2, math.isqrt(experts) + 1) if experts % n == 0 and experts // n >= each), default=1)
+
+
 class MoEConfig(Balancing, _Outline):
     """Everything that defines an `MoE` layer but its weights. docs/layer.md describes each setting.
 
@@ -157,8 +163,8 @@ class MoEConfig(Balancing, _Outline):
         outline = _Outline.model_validate({k: v for k, v in given.items() if v is not None})
         groups, top_groups = outline.num_groups, max(outline.num_groups // 2, 1)
         if outline.router == "hierarchical":
-            if given.get("num_groups") is None:  # a square split makes the two levels cheapest
-                groups = max(n for n in range(1, math.isqrt(outline.num_experts) + 1) if outline.num_experts % n == 0)
+            if given.get("num_groups") is None:
+                groups = _squarest_groups(outline.num_experts, outline.top_k)
             top_groups = math.gcd(outline.top_k, min(groups, 2))
         unused = _UNUSED[outline.router]
         defaults = {

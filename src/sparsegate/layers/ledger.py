@@ -126,7 +126,7 @@ class Ledger:
             gauges = torch.stack([values.get(name, zero).float() for name in _GAUGES])
             observed = zero.expand(nobody) if routing.observed is None else routing.observed.float()
             real = picks.new_full((), picks.shape[0]) if mask is None else mask.sum()
-            routed = (_real(routing.expert_ids, mask, nobody).amin(-1) < nobody).sum()
+            routed = (_real(routing.expert_ids, mask, nobody) < nobody).float().amax(-1).sum(dtype=torch.int64)
             dropped = torch.zeros_like(real) if routing.dropped is None else routing.dropped
             counts = torch.cat([losses.expert_counts(picks, nobody), torch.stack([dropped, real - routed, real])])
             means = torch.cat([gauges, observed])

@@ -31,7 +31,7 @@ class MoE(nn.Module):
         num_experts: The number of routed experts, E.
         top_k: The experts that a token uses, K. None means all of them.
         router: The name of a built-in router, or a subclass of `Router`.
-        backend: The kernels of the experts, as in `functional.experts`.
+        backend: The kernels of the products, as in `functional.experts`.
         **settings: Any other field of `MoEConfig`.
     """
 
@@ -56,6 +56,7 @@ class MoE(nn.Module):
         self.config = config = MoEConfig.model_validate({**sizes, "router": name, **settings})
 
         self.router = (ROUTERS[router] if isinstance(router, str) else router)(config)
+        self.router.backend = backend
         self.router.reset_parameters()
         self.experts = Experts(config, config.num_experts, config.d_expert, backend)
         # Shared experts all have weight 1, so they are one wider expert.
@@ -65,7 +66,7 @@ class MoE(nn.Module):
         if self.shared_gate is not None:
             initialize(self.shared_gate, config)
         self.ledger = Ledger(config.num_experts, config)
-        self.tape = Tape(config.num_experts)
+        self.tape = Tape(config.num_experts, config.num_experts if config.router == "expert-choice" else config.top_k)
 
     @classmethod
     def preset(cls, name: str, **overrides: Any) -> Self:

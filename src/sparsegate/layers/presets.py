@@ -108,6 +108,7 @@ def preset_settings(name: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
             settings["num_devices"] = math.gcd(settings["num_devices"], experts)
         if "num_groups" in settings and "top_groups" not in overrides:
             # Half the groups must hold a token's choices, and a group is scored by its best two experts.
-            groups = math.gcd(settings["num_groups"], experts // 2)
-            settings["num_groups"] = groups if experts % 2 == 0 and 2 * top_k <= experts else 1
+            groups = math.gcd(settings["num_groups"], experts)
+            groups = groups // 2 if groups == experts else groups
+            settings["num_groups"] = groups if 2 * top_k <= experts else 1
     return {**settings, **overrides}

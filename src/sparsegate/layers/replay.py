@@ -83,13 +83,8 @@ def replay_routes(model: nn.Module, routes: Routes, *, tapes: Iterable[Tape] | N
             f"The routes are for {len(routes.layers)} layers, but the model has {len(tapes)}; "
             "replay routes from the same architecture, after their record_routes block has ended."
         )
-    for index, (tape, track) in enumerate(zip(tapes, routes.layers, strict=True)):
-        ids = track.picks[track.mask].long()
-        if (bad := ids[(ids < 0) | (ids > tape.num_experts)]).numel():
-            raise ValueError(
-                f"The routes of layer {index} name expert {int(bad[0])}, but it has {tape.num_experts} experts; "
-                "replay routes from the same architecture."
-            )
+    for tape, track in zip(tapes, routes.layers, strict=True):
+        tape.check(track)
     for tape, track in zip(tapes, routes.layers, strict=True):
         tape.playing = track
     try:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from sparsegate.functional.losses import token_mask
+from sparsegate.functional.losses import token_mask, widen
 
 
 class Tokens(NamedTuple):
@@ -57,7 +57,7 @@ class Routing(NamedTuple):
 
     def probabilities(self) -> Tensor:
         """[T, E] router probabilities."""
-        return self.require("logits").softmax(-1) if self.probs is None else self.probs
+        return widen(self.require("logits")).softmax(-1) if self.probs is None else self.probs
 
     def before_drops(self) -> Tensor:
         """[T, K] ids as the router chose them."""

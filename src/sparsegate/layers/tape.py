@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sparsegate.layers.eagerness import eager
 from sparsegate.layers.routing import Routing, Tokens
 
 
@@ -40,14 +41,15 @@ class Tape:
     checkpointing repeats is not recorded again, and is given the routes that the latest ordinary pass was given.
     """
 
-    def __init__(self, num_experts: int) -> None:
+    def __init__(self, num_experts: int, choices: int) -> None:
         self.num_experts = num_experts
+        self.choices = choices
         self.recording: list[Track] | None = None
         self.playing: Track | None = None
         self._played: Track | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.num_experts,)  # nothing would ever stop a copy
+        return type(self), (self.num_experts, self.choices)  # nothing would ever stop a copy
 
     @property
     def running(self) -> bool:
@@ -55,7 +57,23 @@ class Tape:
         lingers = self._played is not None and not torch.compiler.is_compiling()
         return self.recording is not None or self.playing is not None or lingers
 
-    @torch.compiler.disable
+    def check(self, track: Track) -> None:
+        """Refuse routes that this router could not have chosen."""
+        ids = track.picks[track.mask].long()
+        if ids.shape[-1] != self.choices:
+            raise ValueError(
+                f"The routes have {ids.shape[-1]} choices per token, but the layer makes {self.choices}; "
+                "replay routes from the same architecture."
+            )
+        # Only a router with a column for every expert picks "no expert" for a real token.
+        highest = self.num_experts if self.choices == self.num_experts else self.num_experts - 1
+        if (bad := ids[(ids < 0) | (ids > highest)]).numel():
+            raise ValueError(
+                f"The routes name expert {int(bad[0])} for a real token, but the layer has experts 0 to "
+                f"{self.num_experts - 1}; replay routes from the same architecture, with their padding masked."
+            )
+
+    @eager
     def read(self, tokens: Tokens, device: torch.device) -> Replayed | None:
         """The routes to replay, if any. The n-th real token gets those of the n-th real token that was recorded."""
         if not _in_backward():
@@ -76,7 +94,7 @@ class Tape:
 
         return Replayed(spread(track.picks, 0), spread(track.expert_ids, self.num_experts))
 
-    @torch.compiler.disable
+    @eager
     def write(self, routing: Routing, tokens: Tokens) -> None:
         """Add a pass to the recording, if there is one. It continues the sequences of the passes before it."""
         if self.recording is None or _in_backward():

@@ -1,6 +1,6 @@
 """What all routers share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -18,6 +18,8 @@ class Router(nn.Module):
     `forward` must change no state, since activation checkpointing runs it twice; `update` is the place for that.
     A router's floating-point buffers stay float32 when the model is cast: bfloat16 would lose their small steps.
     """
+
+    backend = "auto"  # the layer sets its own
 
     def __init__(self, config: MoEConfig) -> None:
         super().__init__()
@@ -42,14 +44,17 @@ class Router(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
-        for name, buffer in self.named_buffers(recurse=False):
-            if buffer.is_floating_point() and buffer.itemsize < 4:
-                self._buffers[name] = before[name].to(buffer.device, torch.float32)
+        self._restore_precision(before)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._apply(lambda tensor: tensor, recurse=False)  # assign=True adopts the dtype of the checkpoint
+        self._restore_precision(self._buffers)  # assign=True adopts the dtype of the checkpoint
+
+    def _restore_precision(self, originals: Mapping[str, Any]) -> None:
+        for name, buffer in self.named_buffers(recurse=False):
+            if buffer.is_floating_point() and buffer.itemsize < 4:
+                self._buffers[name] = originals[name].to(buffer.device, torch.float32)
 
 
 class LinearRouter(Router):
@@ -79,7 +84,7 @@ class LinearRouter(Router):
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """A linear map in the precision of x, whatever that of the weight."""
+    """Map [T, D] by [N, D] weights, in the precision of x whatever that of the weights."""
     return nn.functional.linear(x, weight.to(x.dtype))
 
 

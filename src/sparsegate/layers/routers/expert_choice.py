@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sparsegate.layers.capacity import slots
 from sparsegate.layers.config import MoEConfig
+from sparsegate.layers.eagerness import is_readable
 from sparsegate.layers.ledger import Totals
 from sparsegate.layers.routers.base import LinearRouter, normalized
 from sparsegate.layers.routing import Routing, Tokens
@@ -16,7 +17,7 @@ class ExpertChoiceRouter(LinearRouter):
     """Exact balance: every expert takes the `top_k` * T / E tokens that score it highest. Its routing has K = E.
 
     That choice looks at the whole batch. So in eval mode a causal layer sends a token to the experts whose score
-    reaches `threshold`, a running mean of the lowest score that each expert took in training.
+    reaches `threshold`, a running mean of the score that parted the tokens it took in training from the rest.
     """
 
     threshold: Tensor
@@ -40,9 +41,11 @@ class ExpertChoiceRouter(LinearRouter):
         if picks is not None:
             taken = picks != config.num_experts
         elif (config.causal and not self.training) or x.shape[0] == 0:
-            taken = probs >= self.threshold
+            taken = ~(probs < self.threshold)  # true of NaN, which must not vanish
         else:
             taken, cutoffs, max_rows = self._take_best(probs.detach(), tokens.mask)
+        if max_rows is None and is_readable(taken):
+            max_rows = int(taken.sum())
         ids = torch.arange(config.num_experts, device=x.device).where(taken, config.num_experts)
         weights = normalized(probs * taken) if config.renormalize else probs * taken
         return Routing(ids, weights, logits, probs, observed=cutoffs if config.causal else None, max_rows=max_rows)
@@ -56,7 +59,7 @@ class ExpertChoiceRouter(LinearRouter):
             self.updates += stepped
 
     def _take_best(self, probs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, int]:
-        """Which tokens each expert takes [T, E], the lowest score that it takes [E], and a bound on their number."""
+        """Which tokens each expert takes [T, E], where its scores are cut [E], and a bound on their number."""
         config = self.config
         factor = (None if self.training else config.eval_capacity_factor) or config.capacity_factor or 1.0
         count = probs.shape[0]
@@ -69,4 +72,5 @@ class ExpertChoiceRouter(LinearRouter):
             real = mask.sum()
             kept = (torch.arange(most, device=probs.device) < slots(real, factor, config).minimum(real)).expand_as(best)
         taken = torch.zeros_like(probs, dtype=torch.bool).scatter(0, best_tokens.T, kept.T)
-        return taken, best.where(kept, 1.0).amin(-1), most * config.num_experts
+        last_in, first_out = best.where(kept, 1.0).amin(-1), scores.scatter(1, best_tokens, best * ~kept).amax(-1)
+        return taken, (last_in + first_out.clamp(min=0)) / 2, most * config.num_experts

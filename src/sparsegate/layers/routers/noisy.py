@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from sparsegate.functional import operators
 from sparsegate.functional.losses import expert_counts
+from sparsegate.kernels.flow import Projection
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.routers.base import LinearRouter, project, softmax_weights
 from sparsegate.layers.routing import Routing, Tokens
-from sparsegate.layers.selection import queue_places, top_indices
+from sparsegate.layers.selection import top_indices
 
 _NOISE_FLOOR = 0.01
 
@@ -24,11 +26,11 @@ class NoisyRouter(LinearRouter):
             nn.init.zeros_(weight)
 
     def forward(self, x: Tensor, tokens: Tokens, picks: Tensor | None = None) -> Routing:
-        logits, noise = self._project(self.jittered(x), self.weight, self.noise_weight)
+        logits, noise = self._logits_and_noise(self.jittered(x), self.weight, self.noise_weight)
         picks, weights, chances = _gate(logits, noise, self.config.top_k, self.config.renormalize, picks)
         return Routing(picks, weights, logits, smooth_load=None if chances is None else _total(chances, tokens.mask))
 
-    def _project(self, x: Tensor, weight: Tensor, noise_weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _logits_and_noise(self, x: Tensor, weight: Tensor, noise_weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The logits and, in training, the logits of the noise's size: one product, so one gradient for x."""
         if not self.training:
             return project(x, weight), None
@@ -57,17 +59,14 @@ class HierarchicalRouter(NoisyRouter):
             groups, members = picks[:, ::each] // size, (picks % size).view(-1, each)
 
         x = self.jittered(x)
-        group_logits, noise = self._project(x, self.group_weight, self.group_noise_weight)
+        group_logits, noise = self._logits_and_noise(x, self.group_weight, self.group_noise_weight)
         groups, group_weights, group_chances = _gate(
             group_logits, noise, top_groups, config.renormalize and top_groups > 1, groups
         )
 
         # From here on, a row is a token in one of its groups.
-        matrices = self.weight.unflatten(0, (num_groups, size))
-        if self.training:
-            matrices = torch.cat([matrices, self.noise_weight.view_as(matrices)], 1)
-        both = _grouped_linear(x, groups, matrices)
-        logits, noise = both.chunk(2, -1) if self.training else (both, None)
+        rows, row_groups = x[:, None].expand(-1, top_groups, -1).flatten(0, 1), groups.reshape(-1, 1)
+        logits, noise = self._within_groups(rows, row_groups)
         members, weights, chances = _gate(logits, noise, each, config.renormalize and each > 1, members)
 
         load = None
@@ -77,11 +76,19 @@ class HierarchicalRouter(NoisyRouter):
             per_token = _total(group_chances, tokens.mask) / expert_counts(real, num_groups).clamp(min=1)
             load = (per_token[:, None] * within).flatten()
         return Routing(
-            (groups.reshape(-1, 1) * size + members).view(count, config.top_k),
+            (row_groups * size + members).view(count, config.top_k),
             (group_weights.view(-1, 1) * weights).view(count, config.top_k),
             torch.cat([group_logits, logits.reshape(count, top_groups * size)], 1),
             smooth_load=load,
         )
+
+    def _within_groups(self, rows: Tensor, groups: Tensor) -> tuple[Tensor, Tensor | None]:
+        """As `_logits_and_noise`, for [R, D] rows that each meet only the experts of one group [R, 1]."""
+        matrices = self.weight.unflatten(0, (self.config.num_groups, -1))
+        if self.training:
+            matrices = torch.cat([matrices, self.noise_weight.view_as(matrices)], 1)
+        products = operators.linear(rows, *Projection(matrices.to(rows.dtype)), groups, self.backend, rows.dtype)
+        return products.chunk(2, -1) if self.training else (products, None)
 
 
 def _gate(
@@ -107,24 +114,3 @@ def _gate(
 
 def _total(chances: Tensor, mask: Tensor | None) -> Tensor:
     return (chances if mask is None else chances * mask[:, None]).sum(0)
-
-
-def _grouped_linear(x: Tensor, groups: Tensor, matrices: Tensor) -> Tensor:
-    """Multiply each token [T, D] by the matrices [G, N, D] of its groups [T, J], giving [T * J, N].
-
-    Rows are laid out group by group in equal blocks, each group padded to whole blocks, which makes one batched
-    product of a shape that does not depend on the routing.
-    """
-    num_groups, rows = matrices.shape[0], groups.numel()
-    block = max(min(rows // num_groups, 128), 1)
-    num_blocks = min(rows // block + num_groups, rows)
-    places, lengths = queue_places(groups.flatten(), num_groups)
-    blocks = (lengths + block - 1) // block
-    ends = blocks.cumsum(0)
-    seats = (ends - blocks)[groups.flatten()] * block + places
-
-    owners = torch.searchsorted(ends, torch.arange(num_blocks, device=x.device), right=True).clamp(max=num_groups - 1)
-    sitters = seats.new_zeros(num_blocks * block).scatter(0, seats, torch.arange(rows, device=x.device))
-    seated = x.index_select(0, sitters // groups.shape[1]).view(num_blocks, block, x.shape[1])
-    products = seated @ matrices.index_select(0, owners).to(x.dtype).mT
-    return products.flatten(0, 1).index_select(0, seats)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sparsegate.layers.eagerness import is_readable
 from sparsegate.layers.routers.token_choice import TokenChoiceRouter
 from sparsegate.layers.routing import Tokens
 
@@ -33,13 +34,11 @@ def sinkhorn_offsets(logits: Tensor, mask: Tensor | None = None) -> Tensor:
     peaks = shifted.amax(0)
     kernel = (shifted - peaks).clamp(min=-40).exp()
 
-    # Once converged the scales stay put, so leaving early changes nothing. Only an eager CPU can look for free.
-    can_leave = logits.device.type == "cpu" and not torch.compiler.is_compiling()
     scales = torch.ones_like(peaks)
     for _ in range(_MAX_ITERATIONS):
         shares = scales * ((mass / (kernel @ scales)) @ kernel)
         converged = (shares - uniform).abs().sum() < _TOLERANCE
-        if can_leave and converged:
-            break
+        if is_readable(converged) and converged:
+            break  # only saves time: converged scales stay put
         scales = scales.where(converged | (shares == 0), scales * uniform / shares)
     return scales.log() - peaks
