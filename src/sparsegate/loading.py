@@ -1,11 +1,8 @@
 """One way in for every model: ours, and those of transformers."""
 
 import json
-from importlib import import_module
-from importlib.util import find_spec
 from os import PathLike, fspath
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
@@ -13,7 +10,7 @@ from sparsegate.models import Decoder, LanguageModel
 from sparsegate.models.decoder import CONFIG_FILE
 from sparsegate.models.running import choose_device, module_of
 
-_ADAPTER_FILE = "adapter_config.json"
+ADAPTER_FILE = "adapter_config.json"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 
 
@@ -29,21 +26,16 @@ def load(
     """
     name, dtype, place = fspath(folder_or_hub_id), _dtype(dtype), choose_device(device)
     is_local = Path(name).exists()
-    folder = Path(name) if is_local else _download(name, [CONFIG_FILE, _ADAPTER_FILE])
+    folder = Path(name) if is_local else _download(name, [CONFIG_FILE, ADAPTER_FILE])
     model: LanguageModel
     if _is_ours(folder, name):
         model = Decoder.load(folder if is_local else _download(name, ["*.json", "model.safetensors"])).to(dtype=dtype)
     else:
-        model = transformers_support(name).load(name, dtype)
+        from sparsegate import hf  # without the extra, this says what to install
+
+        model = hf.load(name, dtype)
     module_of(model).to(place).eval()
     return model
-
-
-def transformers_support(name: str) -> ModuleType:
-    """Import `sparsegate.hf`, or say what to install for the model called `name`."""
-    if not all(map(find_spec, ("transformers", "peft"))):
-        raise ImportError(f"{name} is a transformers model; to use it, run: pip install 'sparsegate[hf]'")
-    return import_module("sparsegate.hf")
 
 
 def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -55,7 +47,7 @@ def _dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 def _is_ours(folder: Path, name: str) -> bool:
     config = folder / CONFIG_FILE
-    if (folder / _ADAPTER_FILE).is_file():
+    if (folder / ADAPTER_FILE).is_file():
         return False
     if not config.is_file():
         raise FileNotFoundError(

@@ -1,12 +1,16 @@
-from hypothesis import given
+import unicodedata
+
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sparsegate.models import Tokenizer
 
 
 @given(st.text(), st.integers(0, 20))
+@example("cafe\u0301", 3)
 def test_any_text_survives_and_its_bytes_are_counted_at_any_cut(tokenizer, text, cut):
     ids = tokenizer.encode(text)
+    text = unicodedata.normalize("NFC", text)
     assert tokenizer.decode(ids) == text
     assert tokenizer.count_bytes(ids[:cut]) + tokenizer.count_bytes(ids[cut:]) == len(text.encode())
 

@@ -27,6 +27,7 @@ def test_the_default_holds_eight_times_the_dense_parameters_and_sees_no_later_to
 def test_overrides_win_and_the_rest_is_fitted_around_them():
     moe = config(preset="mixtral", d_ff=600, expansion=2, moe={"top_k": 3, "shared_experts": 1, "d_shared": 300}).moe
     assert (moe.num_experts, moe.top_k, moe.d_expert) == (6, 3, 100)
+    assert config(moe={"top_k": "2"}).moe == config(moe={"top_k": 2}).moe
     assert config(moe={"num_experts": 5, "d_expert": 7}).moe.d_expert == 7
 
 

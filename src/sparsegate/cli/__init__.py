@@ -10,6 +10,14 @@ def main() -> None:
     try:
         app(prog_name="sparsegate")
     except (ValueError, OSError, ImportError, FloatingPointError, MemoryError) as error:
-        from sparsegate.cli.display import printable
+        _fail(str(error) or type(error).__name__)
+    except RuntimeError as error:
+        if "to allocate" not in str(error):  # torch has no one type for this, but these words are in each message
+            raise
+        _fail(f"Out of memory; choose a smaller model, context or micro_batch_size. {error}")
 
-        sys.exit(f"Error: {printable(str(error) or type(error).__name__)}")
+
+def _fail(message: str) -> None:
+    from sparsegate.cli.display import printable
+
+    sys.exit(f"Error: {printable(message)}")

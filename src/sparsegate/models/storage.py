@@ -25,18 +25,18 @@ class _Versioned(BaseModel):
 
 
 @contextmanager
-def staged(folder: Path, last: str = "") -> Iterator[Path]:
+def staged(folder: Path, last: str | tuple[str, ...] = ()) -> Iterator[Path]:
     """Yield a scratch folder, whose files replace their namesakes in `folder` once all are written.
 
     A kill or a full disk leaves each file of `folder` whole, old or new. The file named `last` moves last, so that it
     can stand for the rest.
     """
-    scratch = folder / STAGING
+    scratch, final = folder / STAGING, (last,) if isinstance(last, str) else last
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
         yield scratch
-        files = sorted((file for file in scratch.rglob("*") if file.is_file()), key=lambda file: file.name == last)
+        files = sorted((file for file in scratch.rglob("*") if file.is_file()), key=lambda file: file.name in final)
         for file in files:
             file.chmod(scratch.stat().st_mode & 0o666)  # safetensors ignores the umask
             with file.open("rb+") as handle:
@@ -45,7 +45,7 @@ def staged(folder: Path, last: str = "") -> Iterator[Path]:
             target = folder / file.relative_to(scratch)
             target.parent.mkdir(parents=True, exist_ok=True)
             file.replace(target)
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         # A failed write names no file.
         raise OSError(f"Could not write in {folder}: {error}") from error
     finally:
@@ -58,10 +58,7 @@ def write_json(file: Path, value: Any) -> None:
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    try:
-        save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, metadata)
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
+    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, metadata)
 
 
 def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

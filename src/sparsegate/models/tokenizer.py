@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
 
 Messages = Sequence[dict[str, str]]
 
@@ -39,8 +39,9 @@ class Tokenizer:
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> Self:
-        """Learn a byte-level BPE of at most `vocab_size` tokens. It encodes any text without loss."""
+        """Learn a byte-level BPE of at most `vocab_size` tokens. It encodes any text, in Unicode's composed form."""
         backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        backend.normalizer = normalizers.NFC()
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [
                 pre_tokenizers.Split(tokenizers.Regex(_WORD), "isolated"),
@@ -55,7 +56,7 @@ class Tokenizer:
             show_progress=False,
         )
         backend.train_from_iterator(texts, trainer)
-        return cls(backend, (backend.token_to_id(END_OF_TEXT),))
+        return cls(backend, (backend.get_vocab()[END_OF_TEXT],))
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -84,7 +85,7 @@ class Tokenizer:
     def count_bytes(self, ids: Sequence[int]) -> int:
         """Count the UTF-8 bytes that the tokens stand for, even where they start or end inside a character."""
         if isinstance(self.backend.decoder, decoders.ByteLevel):
-            return sum(len(self.backend.id_to_token(i)) for i in ids)
+            return sum(len(self.backend.id_to_token(i) or "") for i in ids)
         return len(self.decode(ids).encode())
 
     def render_chat(self, messages: Messages, *, add_generation_prompt: bool = False) -> str:

@@ -18,6 +18,7 @@ class Position(BaseModel):
     tokens: int = 0
     timed_tokens: int = 0
     timed_seconds: float = 0.0
+    valid_step: int = 0
     valid_loss: float | None = None
     metrics_bytes: int = 0
 

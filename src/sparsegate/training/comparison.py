@@ -16,9 +16,10 @@ from sparsegate.training.corpus import Corpus
 from sparsegate.training.folders import COMPARISON_FILE, claim
 from sparsegate.training.loop import Progress
 from sparsegate.training.metrics import Record, final_mean, read_records, series
-from sparsegate.training.plan import Paths, Plan
+from sparsegate.training.plan import Plan
 from sparsegate.training.run import TOKENS_FOLDER, check_surroundings, prepare_tokens, train
 from sparsegate.training.settings import DENSE, PRESET_NAMES, Settings, overlay
+from sparsegate.training.text import Paths
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from os import PathLike
 from pathlib import Path
 
 from sparsegate.models.interface import IGNORE, LanguageModel
 from sparsegate.models.running import device_of, inference, tokenizer_of
 from sparsegate.models.tokenizer import Tokenizer
-from sparsegate.training.text import find_files, read_documents
+from sparsegate.training.text import Paths, as_paths, find_files, read_documents
 from sparsegate.training.tokens import Batch, Tokens, Windows, encode_documents, has_target
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ class Evaluation:
 
 def evaluate(
     model: LanguageModel,
-    data: Sequence[str | PathLike[str]],
+    data: Paths,
     context: int | None = None,
     windows: int | None = None,
     on_batch: Callable[[int], None] = lambda tokens: None,
@@ -53,7 +52,7 @@ def evaluate(
         raise ValueError(f"windows={windows} leaves nothing to score; choose 1 or more.")
     if context > model.max_length + 1:
         log.warning("context=%d exceeds the %d tokens that the model was made for.", context, model.max_length)
-    tokenizer, files = tokenizer_of(model), find_files([Path(path) for path in data])
+    tokenizer, files = tokenizer_of(model), find_files(as_paths(data))
     nats, tokens, size = 0.0, 0, 0
     for batch in batches(islice(read_windows(files, tokenizer, context), windows)):
         nats += total_loss(model, batch)
@@ -61,7 +60,9 @@ def evaluate(
         size += sum(tokenizer.count_bytes(row[row != IGNORE].tolist()) for row in batch.targets)
         on_batch(tokens)
     if not size:
-        raise ValueError(f"There is nothing to score in {', '.join(map(str, data))}; a document needs two tokens.")
+        raise ValueError(
+            f"There is nothing to score in {', '.join(map(str, as_paths(data)))}; a document needs two tokens."
+        )
     loss = nats / tokens
     if not loss < math.log(sys.float_info.max):
         raise FloatingPointError(f"The model's loss is {loss}; its weights are damaged or overflow their dtype.")

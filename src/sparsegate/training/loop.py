@@ -14,6 +14,7 @@ import torch
 
 from sparsegate.functional.losses import expert_counts
 from sparsegate.layers import MoE, record_routes
+from sparsegate.loading import ADAPTER_FILE
 from sparsegate.models.decoder import CONFIG_FILE
 from sparsegate.models.running import module_of
 from sparsegate.models.storage import staged
@@ -47,8 +48,11 @@ class Loop:
         self._position = Position()
         if (folder / CHECKPOINT_FILE).exists():
             self._position = load_checkpoint(folder, self._module, step.optimizer)
-            if self._position.step > settings.steps:
-                raise ValueError(f"steps={settings.steps}, but the run is already at step {self._position.step}.")
+            # A run ends on a validation, which the step that Ctrl-C saved may not have logged.
+            if settings.steps < self._position.step + (self._position.valid_step < self._position.step):
+                raise ValueError(
+                    f"steps={settings.steps}, but the run is already at step {self._position.step}; add more."
+                )
             log.info("Resuming after step %d of %d.", self._position.step, settings.steps)
         self._saved_step = self._position.step
 
@@ -59,11 +63,15 @@ class Loop:
             self._save_model()  # a kill may have come between the checkpoint and the model
         metrics = MetricsLog(self._folder, position.step, position.metrics_bytes, tensorboard=settings.tensorboard)
         with closing(metrics), self._explaining_divergence(), _deferred_stop() as stop:
+            baseline = {}
+            if settings.from_model and not position.step:
+                position.valid_loss = baseline["initial_valid_loss"] = self._validate()["valid_loss"]
+                log.info("The validation loss before fine-tuning is %.4f.", position.valid_loss)
             for number in range(first, settings.steps + 1):
-                record = self._train(number, timed=number > first)
+                record = self._train(number, timed=number > first) | (baseline if number == 1 else {})
                 if settings.is_checkpoint(number):
                     record |= self._validate()
-                    position.valid_loss = record["valid_loss"]
+                    position.valid_step, position.valid_loss = number, record["valid_loss"]
                 metrics.write(record)
 
                 now = time.perf_counter()
@@ -124,7 +132,7 @@ class Loop:
         return {"valid_loss": nats / scored} | ({"layers": list(map(describe_load, loads))} if loads else {})
 
     def _save_model(self) -> None:
-        with staged(self._folder, last=CONFIG_FILE) as scratch:
+        with staged(self._folder, last=(CONFIG_FILE, ADAPTER_FILE)) as scratch:
             self._step.model.save(scratch)
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,8 +10,7 @@ from pydantic import BaseModel
 
 from sparsegate.models.storage import FORMAT_VERSION, read_description, write_json
 from sparsegate.training.settings import overlay
-
-Paths = Sequence[str | os.PathLike[str]]
+from sparsegate.training.text import Paths, as_paths
 
 
 class Plan(BaseModel):
@@ -24,13 +23,11 @@ class Plan(BaseModel):
     @classmethod
     def of(cls, data: Paths, settings: Mapping[str, Any] | None) -> Self:
         """Make paths absolute, so that the run resumes from any working directory."""
-        if isinstance(data, str | os.PathLike):
-            data = [data]
         values = json.loads(json.dumps(dict(settings or {}), default=str))
         for key in ("from_model", "tokenizer"):
             if isinstance(values.get(key), str) and Path(values[key]).exists():
                 values[key] = str(Path(values[key]).resolve())
-        return cls(data=[str(Path(path).resolve()) for path in data], settings=values)
+        return cls(data=[os.path.abspath(path) for path in as_paths(data)], settings=values)  # noqa: PTH100  (keeps links)
 
     @classmethod
     def read(cls, file: Path) -> Self:

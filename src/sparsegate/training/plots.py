@@ -19,7 +19,8 @@ def plot_run(records: Sequence[Record], file: Path) -> None:
     layers = records[-1].get("layers")
     figure, panels = _figure(3 if layers else 1)
     panels[0].plot(*series(records, "loss"), linewidth=0.8, alpha=0.7, label="training")
-    panels[0].plot(*series(records, "valid_loss"), marker="o", markersize=4, label="validation")
+    start = [{"step": 0, "valid_loss": loss} for loss in series(records, "initial_valid_loss")[1]]
+    panels[0].plot(*series([*start, *records], "valid_loss"), marker="o", markersize=4, label="validation")
     _label(panels[0], "Loss", "step", "nats per token")
     panels[0].legend(frameon=False)
     if layers:

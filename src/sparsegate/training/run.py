@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,10 @@ from sparsegate.training.corpus import Corpus
 from sparsegate.training.folders import RUN_FILE, claim
 from sparsegate.training.loop import Loop, Progress
 from sparsegate.training.metrics import TENSORBOARD_FOLDER, final_mean, read_records, require_tensorboard
-from sparsegate.training.plan import Paths, Plan
+from sparsegate.training.plan import Plan
 from sparsegate.training.settings import Settings
 from sparsegate.training.step import TrainStep
-from sparsegate.training.text import find_files, standard_library
+from sparsegate.training.text import Paths, as_paths, check_paths, find_files, standard_library
 from sparsegate.training.tokens import train_tokenizer
 
 log = logging.getLogger(__name__)
@@ -35,11 +36,18 @@ _MANY_EPOCHS = 4
 
 @dataclass(frozen=True)
 class RunResult:
-    """`train_loss` is the mean over the last tenth of the steps. `tokens_per_second` times training steps alone."""
+    """A finished run.
+
+    Attributes:
+        train_loss: the mean over the last tenth of the steps.
+        initial_valid_loss: that of the model that a fine-tuning run started from.
+        tokens_per_second: of the training steps alone, without validation and checkpoints.
+    """
 
     steps: int
     train_loss: float
     valid_loss: float
+    initial_valid_loss: float | None
     tokens_per_second: float
     backend: str
     device: str
@@ -75,18 +83,18 @@ def train(
             for leftover in (TOKENS_FOLDER, TENSORBOARD_FOLDER):
                 shutil.rmtree(folder / leftover, ignore_errors=True)
         chosen = Settings.of(plan.settings)
+        tokens = tokens or folder / TOKENS_FOLDER
         check_surroundings(chosen)
         if not (folder / CHECKPOINT_FILE).exists():
             plan.write(folder / RUN_FILE)
 
-        tokens = tokens or folder / TOKENS_FOLDER
         if chosen.from_model is None:
             prepare_tokens(tokens, plan.data, chosen)
             step = setup.new_model(chosen, Tokenizer.load(tokens))
         else:
-            step = setup.pretrained_model(chosen)
-            if "context" not in plan.settings:
-                chosen = chosen.model_copy(update={"context": min(chosen.context, step.model.max_length)})
+            if not Corpus.exists(tokens):
+                check_paths(as_paths(plan.data))  # before a download that may take minutes
+            step, chosen = setup.pretrained_model(chosen, fit_context="context" not in plan.settings)
             prepare_tokens(tokens, plan.data, chosen, tokenizer_of(step.model))
         corpus = Corpus(tokens, chosen.valid_tokens)
         if (epochs := chosen.steps * chosen.batch_size / corpus.train_rows) > _MANY_EPOCHS:
@@ -111,7 +119,7 @@ def prepare_tokens(folder: Path, data: Paths, settings: Settings, tokenizer: Tok
     """Tokenise the data into `folder`, unless that is done."""
     if Corpus.exists(folder):
         return
-    files = find_files([Path(path) for path in data]) if data else standard_library()
+    files = find_files(as_paths(data)) if data else standard_library()
     source = f"{len(files):,} file(s)" if data else "Python's standard library"
     log.info("Tokenising %s, %.1f MB.", source, sum(file.stat().st_size for file in files) / 1e6)
     if tokenizer is None:
@@ -132,19 +140,24 @@ def _continued(folder: Path, asked: Plan) -> Plan:
     return plan
 
 
+def _opening(row: list[int]) -> list[int]:
+    """Return a conversation up to its first reply, or the first words of a text."""
+    return [~token for token in takewhile(lambda token: token < 0, row)] or row[:8]
+
+
 def _summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus) -> RunResult:
     from sparsegate.training.plots import plot_run  # Matplotlib takes a second to import
 
     records, model, device = read_records(folder), step.model, device_of(step.model)
     plot_run(records, folder / PLOT_FILE)
-    opening = [token if token >= 0 else ~token for token in corpus.valid_rows()[0].tolist()]
-    prompt = tokenizer_of(model).decode(opening[: min(8, model.max_length // 4)])
+    prompt = tokenizer_of(model).decode(_opening(corpus.valid_rows()[0].tolist())[: model.max_length // 2])
     with step.autocast():
         sample = "".join(stream_text(model, prompt, _SAMPLE_TOKENS, 0.8, top_p=0.95, seed=settings.seed, chat=False))
     return RunResult(
         steps=settings.steps,
         train_loss=final_mean(records, "loss"),
         valid_loss=records[-1]["valid_loss"],
+        initial_valid_loss=records[0].get("initial_valid_loss"),
         tokens_per_second=records[-1]["tokens_per_second"],
         backend=functional.choose_backend("auto", device, step.precision),
         device=str(device),

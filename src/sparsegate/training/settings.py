@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from sparsegate.layers import PRESETS, MoEConfig
+from sparsegate.layers import PRESETS, Balancing, MoEConfig
 from sparsegate.layers.presets import preset_settings
 from sparsegate.models import DecoderConfig
 from sparsegate.models.storage import validate
@@ -41,14 +41,25 @@ _SIZES = {
 # fmt: on
 SIZES = {name: dict(zip(_COLUMNS, row, strict=True)) for name, row in _SIZES.items()}
 
-_FINE_TUNING = {"context": 512, "batch_size": 8, "steps": 200, "learning_rate": 2e-5, "weight_decay": 0.0}
+_FINE_TUNING = {
+    "context": 512,
+    "batch_size": 8,
+    "steps": 200,
+    "learning_rate": 2e-5,
+    "weight_decay": 0.0,
+    "valid_tokens": 4096,
+}
 _LORA_LEARNING_RATE = 3e-4
-_MICRO_BATCH_TOKENS = {"new": 16384, "pretrained": 2048}
+_MICRO_BATCH_TOKENS = {"new": 16384, "pretrained": 1024}
 _MAX_CONFIG_CHARACTERS = 1 << 20
 # A resumed run may change these. With more `steps`, the schedule stretches to the new length.
 _ADJUSTABLE = {"steps", "checkpoint_every", "tensorboard", "device", "micro_batch_size"}
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Choices(BaseModel):
+    top_k: PositiveInt | None = 4
 
 
 class Architecture(BaseModel):
@@ -79,18 +90,18 @@ class Architecture(BaseModel):
     def _moe(self) -> MoEConfig | None:
         """Fit the preset to the dense block's cost per token, and to about `expansion` times its parameters."""
         if self.preset == DENSE:
+            if self.moe:
+                raise ValueError(f"moe.{next(iter(self.moe))} does not apply to preset='dense'; leave it out.")
             return None
         if self.preset not in PRESET_NAMES:
             raise ValueError(f"There is no preset {self.preset!r}; choose one of {', '.join(PRESET_NAMES)}.")
 
         def described(**sizes: int) -> MoEConfig:
-            values = {"d_model": self.d_model, **sizes, **self.moe}
-            return validate(
-                MoEConfig, {"top_k": 4} | values if self.preset == TOP_K else preset_settings(self.preset, values)
-            )
+            values = {"d_model": self.d_model, **sizes, **self.moe, "top_k": top_k}
+            return validate(MoEConfig, values if self.preset == TOP_K else preset_settings(self.preset, values))
 
-        top_k = self.moe.get("top_k", PRESETS.get(self.preset, {"top_k": 4})["top_k"])
-        count = {"num_experts": self.expansion * top_k if isinstance(top_k, int) else self.expansion}
+        top_k = validate(_Choices, {**PRESETS.get(self.preset, {}), **self.moe}).top_k
+        count = {"num_experts": self.expansion * (top_k or 1)}
         unit = described(d_expert=1, **count)
         # The dense block has three matrices; an expert has two or three.
         width = self.d_ff * 3 / (3 if unit.gated else 2)
@@ -99,6 +110,9 @@ class Architecture(BaseModel):
         else:
             d_expert = width / (unit.experts_per_token + unit.shared_experts)
         return described(d_expert=max(round(d_expert), 1), **count)
+
+
+_NEW_MODEL_ONLY = set(Architecture.model_fields) - {"moe"}
 
 
 class Settings(Architecture):
@@ -137,20 +151,23 @@ class Settings(Architecture):
             raise ValueError(f"{misplaced[0]} is a setting of the MoE layer; did you mean moe.{misplaced[0]}?")
         defaults = SIZES[size]
         if given.get("from_model") is not None:
-            if unused := sorted(given.keys() & Architecture.model_fields.keys()):
+            if unused := sorted(given.keys() & _NEW_MODEL_ONLY):
                 raise ValueError(f"{unused[0]} describes a new model, but this run fine-tunes one; leave it out.")
             defaults = defaults | _FINE_TUNING | ({"learning_rate": _LORA_LEARNING_RATE} if given.get("lora") else {})
         elif given.get("lora") is not None:
             raise ValueError(f"lora={given['lora']} needs a model to adapt; name one with --from.")
         settings = validate(cls, defaults | dict(given))
-        if settings.preset == DENSE and settings.moe:
-            raise ValueError(f"moe.{next(iter(settings.moe))} does not apply to preset='dense'; leave it out.")
-        settings.decoder_config(settings.vocab_size, settings.context)
+        if settings.lora and "experts" in settings.freeze:
+            raise ValueError("LoRA trains only the experts, so freezing them leaves nothing; choose one of the two.")
+        if settings.from_model is None:
+            settings.decoder_config(settings.vocab_size, settings.context)
+        else:
+            validate(Balancing, settings.moe)
         return settings
 
     def stated(self) -> dict[str, Any]:
         """List every setting that applies, so that no later change of a default can change this run."""
-        return self.model_dump(mode="json", exclude=set(Architecture.model_fields) if self.from_model else None)
+        return self.model_dump(mode="json", exclude=_NEW_MODEL_ONLY if self.from_model else None)
 
     def check_continues(self, earlier: Self, folder: Path) -> None:
         """Refuse what would make the run in `folder` another run."""

@@ -20,12 +20,8 @@ class Outcome(NamedTuple):
     grad_norm: float
 
 
-def has_moe_layers(model: nn.Module) -> bool:
-    return any(isinstance(module, MoE) for module in model.modules())
-
-
 def balance_our_layers(model: nn.Module, optimizer: torch.optim.Optimizer) -> Balancer | None:
-    return Balancer(model, optimizer) if has_moe_layers(model) else None
+    return Balancer(model, optimizer) if any(isinstance(module, MoE) for module in model.modules()) else None
 
 
 class TrainStep:

@@ -18,6 +18,8 @@ from sparsegate.training.folders import is_output_folder
 
 log = logging.getLogger(__name__)
 
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
 PIECE = 1 << 16
 """Characters of text that are tokenised in one go."""
 MAX_LINE = 1 << 26
@@ -60,35 +62,45 @@ def standard_library() -> list[Path]:
     return sorted(files)
 
 
+def as_paths(data: Paths) -> list[Path]:
+    return [Path(data)] if isinstance(data, str | os.PathLike) else [Path(path) for path in data]
+
+
+def check_paths(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist; give text files, folders or JSON Lines.")
+        if not (path.is_file() or path.is_dir()):
+            raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save its text to a file.")
+
+
 def find_files(paths: Sequence[Path]) -> list[Path]:
     """List the files that the paths name, and the text files under the folders that they name."""
-    files = []
+    check_paths(paths)
+    files, skipped, guessed = [], [], []
     for path in paths:
-        if path.is_dir():
-            files += _text_files_under(path)
-        elif path.is_file():
-            files.append(path)
-        elif path.exists():
-            raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save its text to a file.")
-        else:
-            raise FileNotFoundError(f"{path} does not exist; give text files, folders or JSON Lines.")
+        for file in _files_under(path) if path.is_dir() else [path]:
+            encoding = _encoding(file)
+            # A .json file beside the data usually describes it.
+            if file != path and (encoding is None or file.suffix.lower() == ".json"):
+                skipped.append(file.name)
+                continue
+            files.append(file.resolve())
+            if encoding and not encoding.lower().startswith("utf"):
+                guessed.append(f"{file.name} as {encoding}")
+    if skipped:
+        log.warning("Skipping %d binary or .json file(s), such as %s.", len(skipped), ", ".join(skipped[:3]))
+    if guessed:
+        log.warning("Reading %d file(s) that are not Unicode, such as %s.", len(guessed), ", ".join(guessed[:3]))
     if not files:
         raise ValueError(f"There is no text file in {', '.join(map(str, paths))}.")
-    return list(dict.fromkeys(file.resolve() for file in files))
+    return list(dict.fromkeys(files))
 
 
-def _text_files_under(folder: Path) -> list[Path]:
-    files, skipped = [], []
+def _files_under(folder: Path) -> Iterator[Path]:
     for parent, children, names in os.walk(folder, onerror=_raise):
         children[:] = sorted(c for c in children if not c.startswith(".") and not is_output_folder(Path(parent, c)))
-        for file in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            # A .json file beside the data usually describes it.
-            wanted = file.is_file() and file.suffix.lower() != ".json" and _encoding(file)
-            (files if wanted else skipped).append(file)
-    if skipped:
-        examples = ", ".join(file.name for file in skipped[:3])
-        log.warning("Skipped %d binary or .json file(s) in %s, such as %s.", len(skipped), folder, examples)
-    return files
+        yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names) if not name.startswith(".")))
 
 
 def _raise(error: OSError) -> None:

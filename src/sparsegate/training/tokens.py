@@ -97,7 +97,8 @@ def _reply_spans(messages: Messages, tokenizer: Tokenizer) -> Iterator[tuple[str
     A reply is what the template adds after the prompt for it. Some templates rewrite earlier turns (they drop old
     reasoning, say); such a turn comes as a text of its own, as the model would have seen it.
     """
-    text, spans = "", []
+    text = ""
+    spans: list[tuple[int, int]] = []
     for turn, message in enumerate(messages):
         if turn and message["role"] == "assistant":
             prompt = tokenizer.render_chat(messages[:turn], add_generation_prompt=True)
