@@ -140,6 +140,18 @@ def test_compiled_layers_share_a_graph_unless_their_gates_differ(dynamic):
         assert len(graphs) == count
 
 
+def test_one_graph_keeps_different_gates_apart():
+    torch.compiler.reset()
+    first, second = experts_of("gpt_oss"), experts_of("gpt_oss")
+    second.limit = 2.5
+
+    def both(*inputs):
+        return first(*inputs) + 2 * second(*inputs)
+
+    inputs = torch.randn(5, 32) * 10, torch.randint(EXPERTS, (5, 2)), torch.rand(5, 2)
+    assert_near(torch.compile(both, backend="eager", fullgraph=True)(*inputs), both(*inputs))
+
+
 @pytest.mark.parametrize("family", ["llama4_text", "jetmoe", "llama"])
 def test_a_model_outside_the_interface_is_refused(family):
     with torch.device("meta"):

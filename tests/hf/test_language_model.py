@@ -128,7 +128,7 @@ def test_remote_code_is_not_run(checkpoint):
     (checkpoint / "custom.py").write_text("raise SystemExit")
     config = {"model_type": "custom", "auto_map": {"AutoConfig": "custom.A", "AutoModelForCausalLM": "custom.B"}}
     (checkpoint / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="custom code"):
+    with pytest.raises(ValueError, match="needs custom code"):
         hf.load(checkpoint)
 
 

@@ -58,6 +58,13 @@ def test_trainer_weighs_accumulated_batches_by_their_targets(tmp_path):
     assert_near(*results, 1e-3)
 
 
+def test_a_call_that_selects_logits_gets_them():
+    model = tiny_model().train()
+    hf.use_fast_linears(model)
+    out = model(tokens(), labels=tokens()[:, :3], logits_to_keep=torch.arange(3))
+    assert out.logits.shape[:2] == (2, 3)
+
+
 def test_a_copy_trains_its_own_weights():
     model = tiny_model().train()
     hf.use_fast_linears(model)

@@ -34,6 +34,13 @@ def load(source: str | Path, dtype: torch.dtype | None = None) -> CausalLM:
             model = load_lora(_model(sources[1], dtype), name)
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are cut short or damaged ({error}); copy them again.") from error
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise ValueError(
+            f"{source} needs custom code, which sparsegate never runs; upgrade transformers, or load the model "
+            "yourself and wrap it in sparsegate.hf.CausalLM."
+        ) from error
     return CausalLM(model.eval(), _tokenizer(sources, model))
 
 

@@ -63,9 +63,8 @@ def fused_loss(core: Any, hidden: Tensor, targets: Tensor) -> Tensor:
 def _with_fused_loss(original: Any) -> Any:
     @wraps(original)  # Trainer reads the signature
     def forward(core: Any, *args: Any, **kwargs: Any) -> Any:
-        wants_more = any(
-            kwargs.get(name, getattr(core.config, name, None)) not in (None, 0) for name in _BEYOND_THE_LOSS
-        )
+        options = (kwargs.get(name, getattr(core.config, name, None)) for name in _BEYOND_THE_LOSS)
+        wants_more = any(isinstance(option, Tensor) or option for option in options)
         wants_loss = core.training and kwargs.get("labels") is not None and kwargs.get("return_dict") is not False
         if not wants_loss or wants_more or len(args) > 1 or not can_fuse_loss(core):
             return original(core, *args, **kwargs)
