@@ -27,7 +27,7 @@ def test_a_hub_id_finds_a_model_of_ours(hub_cache):
 
 
 def test_a_missing_model_without_a_network_says_both(hub_cache):
-    with pytest.raises(FileNotFoundError, match="not a folder here, and the hub cannot be reached"):
+    with pytest.raises(FileNotFoundError, match="not a folder here, and could not be fetched"):
         sg.load("someone/absent")
 
 

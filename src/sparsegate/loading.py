@@ -68,7 +68,7 @@ def _download(name: str, patterns: list[str]) -> Path:
         raise FileNotFoundError(f"{name} does not exist; give a model's folder or a hub id.") from None
     except huggingface_hub.errors.LocalEntryNotFoundError as error:
         raise FileNotFoundError(
-            f"{name} is not a folder here, and the hub cannot be reached; check the name and the network."
+            f"{name} is not a folder here, and could not be fetched from the hub; check the name and the network."
         ) from error
     except huggingface_hub.errors.RepositoryNotFoundError as error:
         raise FileNotFoundError(

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from sparsegate.models import Tokenizer, generate, stream_text
@@ -76,6 +78,20 @@ def test_a_model_with_a_chat_template_gets_the_prompt_as_a_message(tokenizer):
         model = saying([7], chatty)
         list(stream_text(model, "hi", 1, chat=chat))
         assert chatty.decode(model.shown[0]) == expected
+
+
+@given(st.lists(st.integers(1, 270), max_size=12), st.text(max_size=3))
+def test_any_tokens_stream_as_they_decode(tokenizer, ids, prompt):
+    ids = [*ids, *tokenizer.encode(".")]
+    assert "".join(stream_text(saying(ids, tokenizer), prompt, len(ids))) == tokenizer.decode(ids)
+
+
+def test_broken_logits_and_broken_prompts_are_refused(tokenizer):
+    model = Scripted(torch.tensor([[0.0, float("nan")]]), tokenizer)
+    with pytest.raises(FloatingPointError, match="not finite"):
+        list(stream_text(model, "a"))
+    with pytest.raises(ValueError, match="not text"):
+        stream_text(model, "caf\udce9")
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,8 @@ def test_ctrl_c_saves_the_step_in_progress(story, small, tmp_path, caplog):
     with pytest.raises(KeyboardInterrupt):
         train([story], tmp_path / "stopped", small, on_step=after(3, lambda: signal.raise_signal(signal.SIGTERM)))
     assert signal.getsignal(signal.SIGTERM) is handler
+    with pytest.raises(ValueError, match="already at step 3"):
+        train([], tmp_path / "stopped", {"steps": 3}, resume=True)
     steps = []
     train([], tmp_path / "stopped", resume=True, on_step=lambda progress: steps.append(progress.record["step"]))
     train([story], tmp_path / "straight", small)

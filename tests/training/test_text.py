@@ -111,6 +111,21 @@ def test_a_folder_gives_its_text_files_in_order_and_nothing_else(tmp_path, caplo
     assert "cover.png" in caplog.text
 
 
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "elsewhere/a.txt").write_text("text")
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    assert find_files([tmp_path / "data"]) == [tmp_path / "elsewhere/a.txt"]
+
+
+def test_a_guessed_encoding_is_reported(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text(PROSE, "cp1252")
+    find_files([tmp_path])
+    assert "a.txt as Windows-1252" in caplog.text
+
+
 def test_a_named_file_that_is_binary_or_missing_is_refused(tmp_path):
     (tmp_path / "a.txt").write_bytes(PNG)
     with pytest.raises(ValueError, match="not a text file"):

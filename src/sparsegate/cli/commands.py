@@ -23,7 +23,7 @@ _DATA_HELP = "Text files, folders or JSON Lines."
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a model folder or a hub id.")]
 TrainingData = Annotated[
-    list[Path] | None, Argument(metavar="[DATA]...", help=f"{_DATA_HELP} Without any, Python's standard library.")
+    list[Path] | None, Argument(metavar="DATA", help=f"{_DATA_HELP} Without any, Python's standard library.")
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the results.")]
 Size = Annotated[str | None, Option(metavar="NAME", help="tiny (the default), small, base or large.")]
@@ -120,7 +120,7 @@ def generate(
 @app.command("eval")
 def evaluate(
     model: Model,
-    data: Annotated[list[Path], Argument(metavar="DATA...", help=_DATA_HELP)],
+    data: Annotated[list[Path], Argument(metavar="DATA", help=_DATA_HELP)],
     context: Annotated[
         int | None, Option(metavar="N", help="Tokens in a window. Default: the model's, to 1024.")
     ] = None,

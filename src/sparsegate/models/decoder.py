@@ -3,7 +3,7 @@
 import math
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -94,17 +94,9 @@ class Decoder(nn.Module):
         cache = cache or [KeyValueCache() for _ in self.blocks]
         return functional.linear(self._hidden(ids, None, cache)[:, -1], self._output_weight), cache
 
-    def generate(
-        self,
-        ids: Tensor,
-        max_new_tokens: int = 64,
-        temperature: float = 0.0,
-        *,
-        top_p: float = 1.0,
-        seed: int | None = None,
-    ) -> Tensor:
-        """Continue ids [B, L] to [B, L + max_new_tokens], as `models.generate` does."""
-        return generation.generate(self, ids, max_new_tokens, temperature, top_p=top_p, seed=seed)
+    def generate(self, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any) -> Tensor:
+        """Continue ids [B, L] to [B, L + max_new_tokens], with the options of `models.generate`."""
+        return generation.generate(self, ids, max_new_tokens, temperature, **options)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder. It has a config.json only once it is whole."""

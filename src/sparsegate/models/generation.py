@@ -46,6 +46,8 @@ def stream_text(
         chat: treat the prompt as a user's message. By default, do so if the model has a chat template.
     """
     tokenizer = tokenizer_of(model)
+    if prompt.encode(errors="replace").decode() != prompt:
+        raise ValueError(f"The prompt {prompt!a:.60} holds bytes that are not text; give it in UTF-8.")
     if tokenizer.chat_template is not None if chat is None else chat:
         ids = tokenizer.encode(tokenizer.render_chat([{"role": "user", "content": prompt}], add_generation_prompt=True))
     else:
@@ -90,6 +92,8 @@ def _sample(
 
 
 def _choose(logits: Tensor, temperature: float, top_p: float, generator: torch.Generator | None) -> Tensor:
+    if not logits.amax(-1).isfinite().all():
+        raise FloatingPointError("The model's logits are not finite; its weights are damaged or overflow their dtype.")
     if temperature < 1e-6:
         return logits.argmax(-1, keepdim=True)
     probs = (logits / temperature).softmax(-1)

@@ -26,6 +26,8 @@ def claim(folder: Path, marker: str, results: str, *, resume: bool) -> Iterator[
         marker: the file that the command writes first, which tells its folders from other people's.
         results: a glob for the files that hold work. A folder without any is started afresh.
         resume: whether work that is there may be continued.
+
+    A new folder is removed again if the command is refused before it has made anything.
     """
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file; choose a new or empty folder.")
@@ -42,7 +44,7 @@ def claim(folder: Path, marker: str, results: str, *, resume: bool) -> Iterator[
             raise FileExistsError(f"{folder} already holds a run; continue it with --resume or choose another folder.")
         yield
     except (ValueError, OSError, ImportError, MemoryError):
-        if is_new and not any(folder.glob(results)):
+        if is_new and {file.name for file in folder.rglob("*") if file.is_file()} <= {marker, _LOCK}:
             shutil.rmtree(folder, ignore_errors=True)
         raise
     finally:

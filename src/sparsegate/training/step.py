@@ -99,5 +99,5 @@ class TrainStep:
 def _norm(tensors: Sequence[Tensor]) -> Tensor:
     if tensors[0].device.type != "cpu":
         return nn.utils.get_total_norm(tensors)
-    # On a CPU a dot product is several times faster than torch's norm.
+    # On a CPU a dot product is faster than torch's norm.
     return torch.stack([torch.dot(flat, flat) for flat in map(torch.flatten, tensors)]).sum().sqrt()

@@ -98,7 +98,12 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    for parent, children, names in os.walk(folder, onerror=_raise):
+    seen = set()
+    for parent, children, names in os.walk(folder, onerror=_raise, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:  # links may lead in a circle
+            children.clear()
+            continue
+        seen.add(real)
         children[:] = sorted(c for c in children if not c.startswith(".") and not is_output_folder(Path(parent, c)))
         yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names) if not name.startswith(".")))
 
