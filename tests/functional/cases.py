@@ -35,3 +35,14 @@ def check(expert_ids, tensors, activation="swiglu", formula=None, dtype=None, **
     ours = partial(call, expert_ids, activation=activation, **options)
     reference = partial(oracle.experts, expert_ids, formula or oracle.ACTIVATIONS[activation])
     return oracle.assert_matches(ours, reference, tensors, dtype or tensors["x"].dtype)
+
+
+def laid_out(tensor, layout):
+    """The same values with other strides. What lies around them is NaN, or a bad id."""
+    if layout == "plain":
+        return tensor
+    if layout == "transposed":
+        return tensor.mT.contiguous().mT
+    step = 2 if layout == "strided" else 1
+    room = tensor.new_full([step * size + 3 for size in tensor.shape], torch.nan if tensor.is_floating_point() else -9)
+    return room[tuple(slice(1, 1 + step * size, step) for size in tensor.shape)].copy_(tensor)

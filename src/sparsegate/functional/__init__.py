@@ -8,7 +8,8 @@ from sparsegate.functional.losses import (
     importance_loss,
     z_loss,
 )
-from sparsegate.functional.products import experts, linear, linear_cross_entropy
+from sparsegate.functional.products import experts, grouped_linear, linear
+from sparsegate.functional.rowwise import linear_cross_entropy, rms_norm, rotary
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import choose_backend, has_fast_bfloat16
 
@@ -20,9 +21,12 @@ __all__ = [
     "cv_squared",
     "device_loss",
     "experts",
+    "grouped_linear",
     "has_fast_bfloat16",
     "importance_loss",
     "linear",
     "linear_cross_entropy",
+    "rms_norm",
+    "rotary",
     "z_loss",
 ]

@@ -11,6 +11,8 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:
     """The dtype that torch's linear would compute and answer in, autocast included."""
+    if torch.autograd.forward_ad._current_level >= 0:  # torch would give a registered operator a tangent of zero
+        raise NotImplementedError("sparsegate's operators differentiate in reverse mode only; use vjp or backward.")
     device = x.device.type
     lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     dtype = lowered if lowered and x.dtype != torch.float64 else x.dtype
@@ -30,6 +32,8 @@ def check(name: str, tensor: Tensor, legend: str, shape: tuple[int | None, ...],
         raise ValueError(f"{name} has shape {list(actual)}, but must be {legend} = [{sizes}].")
     if tensor.dtype not in (allowed := _INTEGERS if ids else _FLOATS):
         raise TypeError(f"{name} is {tensor.dtype}; cast it to one of {', '.join(map(str, allowed))}.")
+    if tensor.dtype == torch.float64 != x.dtype and name != "weights":
+        raise TypeError(f"{name} is torch.float64 but x is {x.dtype}; cast one of them.")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}; make it dense with to_dense().")
     if tensor.device != x.device:
@@ -49,6 +53,8 @@ def check_projection(name: str, layer: Projection, legend: str, shape: tuple[int
         raise ValueError(f"{name} holds no experts; its first dimension must be at least 1.")
     if layer.bias is not None:
         check(f"{name}'s bias", layer.bias, "[E, outputs]", (experts, outputs), x)
+    if (layer.lora_a is None) != (layer.lora_b is None):
+        raise ValueError(f"{name}'s LoRA needs both A and B; give a pair of tensors.")
     if layer.lora_a is not None and layer.lora_b is not None:
         check(f"{name}'s LoRA A", layer.lora_a, "[E, rank, inputs]", (experts, None, inputs), x)
         check(f"{name}'s LoRA B", layer.lora_b, "[E, outputs, rank]", (experts, outputs, layer.lora_a.shape[1]), x)

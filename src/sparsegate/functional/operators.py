@@ -1,10 +1,12 @@
 """The operators registered with torch, each with its backward, fake and autograd rules.
 
 They are opaque to `torch.compile`, and check their arguments themselves: a backward pass sees tensors that may have
-been swapped since the forward pass.
+been swapped since the forward pass. Only the `tracked_` forms have autograd rules, whose wrapper in Python would
+cost a call that needs no gradient a tenth of its time when decoding.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from sparsegate.kernels.groups import Groups, Rows
 _LIBRARY = torch.library.Library("sparsegate", "DEF")
 
 
-def register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Define an operator. `torch.library.custom_op` would do the same, at twice the cost a call."""
     _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
@@ -83,15 +85,16 @@ class _Experts:
         return _sort(self.expert_ids, self.num_experts, self.rows, self.backend, self.dtype)
 
 
-def _experts(keep: bool, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    call = _Experts(x, *arguments)
+def _experts(*arguments: Any, keep: bool = False) -> Any:
+    call = _Experts(*arguments)
     out, pre = flow.forward(call.groups(), *call.inputs, keep)
-    return out, out.new_empty(0, call.width) if pre is None else pre
+    return (out, pre) if keep else out
 
 
-def _fake_experts(keep: bool, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _fake_experts(x: Tensor, *arguments: Any, keep: bool = False) -> Any:
     call = _Experts(x, *arguments)
-    return x.new_empty(x.shape, dtype=call.dtype), x.new_empty(call.rows if keep else 0, call.width, dtype=call.dtype)
+    out = x.new_empty(x.shape, dtype=call.dtype)
+    return (out, out.new_empty(call.rows, call.width)) if keep else out
 
 
 def _experts_backward(wanted: list[bool], grad: Tensor, pre: Tensor, x: Tensor, *arguments: Any) -> list[Tensor]:
@@ -101,8 +104,14 @@ def _experts_backward(wanted: list[bool], grad: Tensor, pre: Tensor, x: Tensor, 
     return [each for each in flow.backward(call.groups(), grad, pre, *call.inputs, wanted) if each is not None]
 
 
-experts = register("experts", f"(bool keep, {_EXPERTS}) -> (Tensor, Tensor)", _experts, _fake_experts)
-experts_backward = register(
+experts = _register("experts", f"({_EXPERTS}) -> Tensor", _experts, _fake_experts)
+tracked_experts = _register(
+    "tracked_experts",
+    f"({_EXPERTS}) -> (Tensor, Tensor)",
+    partial(_experts, keep=True),
+    partial(_fake_experts, keep=True),
+)
+experts_backward = _register(
     "experts_backward",
     f"(bool[] wanted, Tensor grad, Tensor pre, {_EXPERTS}) -> Tensor[]",
     _experts_backward,
@@ -111,8 +120,8 @@ experts_backward = register(
 
 
 def _save_experts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[1:12])
-    ctx.settings = inputs[12:]
+    ctx.save_for_backward(output[1], *inputs[:11])
+    ctx.settings = inputs[11:]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -120,7 +129,7 @@ def _save_experts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 def _differentiate_experts(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
-    gradients = experts_backward(ctx.needs_input_grad[1:11], grad, *ctx.saved_tensors, *ctx.settings)
+    gradients = experts_backward(ctx.needs_input_grad[:10], grad, *ctx.saved_tensors, *ctx.settings)
     return _spread(gradients, ctx.needs_input_grad)
 
 
@@ -171,8 +180,9 @@ def _linear_backward(wanted: list[bool], grad: Tensor, x: Tensor, *arguments: An
     return [each for each in (d_x, *d_layer) if each is not None]
 
 
-linear = register("linear", f"({_LINEAR}) -> Tensor", _linear, _fake_linear)
-linear_backward = register(
+linear = _register("linear", f"({_LINEAR}) -> Tensor", _linear, _fake_linear)
+tracked_linear = _register("tracked_linear", f"({_LINEAR}) -> Tensor", _linear, _fake_linear)
+linear_backward = _register(
     "linear_backward",
     f"(bool[] wanted, Tensor grad, {_LINEAR}) -> Tensor[]",
     _linear_backward,
@@ -190,7 +200,7 @@ def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _spread(gradients, ctx.needs_input_grad)
 
 
-torch.library.register_autograd(experts, _differentiate_experts, setup_context=_save_experts, lib=_LIBRARY)
-torch.library.register_autograd(linear, _differentiate_linear, setup_context=_save_linear, lib=_LIBRARY)
+torch.library.register_autograd(tracked_experts, _differentiate_experts, setup_context=_save_experts, lib=_LIBRARY)
+torch.library.register_autograd(tracked_linear, _differentiate_linear, setup_context=_save_linear, lib=_LIBRARY)
 torch.library.register_autograd(experts_backward, _refuse_second_derivative, lib=_LIBRARY)
 torch.library.register_autograd(linear_backward, _refuse_second_derivative, lib=_LIBRARY)

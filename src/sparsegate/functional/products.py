@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsegate.functional import operators
 from sparsegate.functional.checks import compute_dtype
 from sparsegate.kernels.activations import Activation
+from sparsegate.kernels.backends import suits_torch_linear
 from sparsegate.kernels.flow import Projection
 
 
@@ -63,8 +64,17 @@ def experts(
         raise ValueError(f"max_rows={max_rows} is negative; give a count of pairs, or leave it out.")
     rows = expert_ids.numel() if max_rows is None else min(max_rows, expert_ids.numel())
     tensors = (x, weights, *first, *second)
-    keep = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
-    return operators.experts(keep, *tensors, expert_ids, rows, activation.key, backend, dtype)[0]
+    arguments = (*tensors, expert_ids, rows, activation.key, backend, dtype)
+    return operators.tracked_experts(*arguments)[0] if _needs_grad(tensors) else operators.experts(*arguments)
+
+
+def _needs_grad(tensors: tuple[Tensor | None, ...]) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def _project(x: Tensor, layer: Projection, expert_ids: Tensor | None, backend: str, dtype: torch.dtype) -> Tensor:
+    operator = operators.tracked_linear if _needs_grad((x, *layer)) else operators.linear
+    return operator(x, *layer, expert_ids, backend, dtype)
 
 
 def _unfused(
@@ -82,8 +92,8 @@ def _unfused(
     operators.check_experts(x, expert_ids, weights, up, down)
     (tokens, width), choices, num_experts = x.shape, expert_ids.shape[1], up.weight.shape[0]
     ids = expert_ids.reshape(-1, 1)
-    pre = operators.linear(x[:, None].expand(-1, choices, -1).flatten(0, 1), *up, ids, backend, dtype)
-    outputs = operators.linear(activation(pre), *down, ids, backend, dtype)
+    pre = _project(x[:, None].expand(-1, choices, -1).flatten(0, 1), up, ids, backend, dtype)
+    outputs = _project(activation(pre), down, ids, backend, dtype)
     if post is not None:
         outputs = post(outputs, ids[:, 0].long().clamp(max=num_experts - 1))
     weights = weights.where(expert_ids.long() < num_experts, 0).to(torch.promote_types(dtype, torch.float32))
@@ -94,15 +104,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
     """`torch.nn.functional.linear` for x [..., D], weight [N, D] and bias [N], as a layer of one expert."""
     if x.dim() == 0 or weight.dim() != 2:
         raise ValueError(f"x has shape {list(x.shape)} and weight {list(weight.shape)}; give [..., D] and [N, D].")
-    if backend != "cpu" and x.device.type != "cpu":
+    if backend == "torch" or (backend == "auto" and suits_torch_linear(x, weight)):
         return torch.nn.functional.linear(x, weight, bias)
     layer = Projection(weight[None], None if bias is None else bias[None])
     rows = x[None] if x.dim() == 1 else x.flatten(0, -2)
-    out = operators.linear(rows, *layer, None, backend, compute_dtype(x, weight=weight))
+    out = _project(rows, layer, None, backend, compute_dtype(x, weight=weight))
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
-def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto") -> Tensor:
-    """The mean cross-entropy of `linear(x, weight)`, in fp32, over the `targets` [...] that are not -100."""
-    logits = linear(x, weight, backend=backend)
-    return torch.nn.functional.cross_entropy(logits.flatten(0, -2).float(), targets.flatten())
+def grouped_linear(x: Tensor, expert_ids: Tensor, weight: Tensor, backend: str = "auto") -> Tensor:
+    """Each row of x [T, D] through the matrix of its own expert [T] in weight [E, N, D]. The id E gives zeros."""
+    return _project(x, Projection(weight), expert_ids[..., None], backend, compute_dtype(x, weight=weight))

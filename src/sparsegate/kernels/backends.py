@@ -32,13 +32,22 @@ def groups_class(backend: str, device: torch.device, dtype: torch.dtype, rows: f
     return _cpu_groups() if choose_backend(backend, device, dtype, rows) == "cpu" else TorchGroups
 
 
+def suits_torch_linear(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether a dense product is better left to torch: off the CPU, or in fp32 and too small to repay a call."""
+    if x.device.type != "cpu":
+        return True
+    if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+        return False
+    return min(weight.shape) < 256 and (min(weight.shape) < 128 or x.numel() * len(weight) < 1 << 27)
+
+
 def has_fast_bfloat16(device: torch.device | str) -> bool:
     """Whether the device multiplies bf16 in hardware, so that it is the faster precision to train in."""
     if torch.device(device).type != "cpu":
         return torch.device(device).type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     from sparsegate.kernels.cpu import isa
 
-    return isa.best(True) != isa.best(False)
+    return any(each.pair_product for each in isa.supported())
 
 
 @cache
@@ -56,7 +65,7 @@ def _cpu_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | None:
         return f"does not compute in {dtype}"
     from sparsegate.kernels.cpu import isa, runtime
 
-    if isa.best(False) is None:
+    if not isa.supported():
         return "needs AVX2, AVX-512 or NEON, which this processor lacks"
     if runtime.parallel() is None:
         return "needs a build of torch whose threads are OpenMP's, as on Linux and macOS"

@@ -74,6 +74,8 @@ class TorchGroups(Groups):
         return out.to(dtype)
 
     def combine(self, rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if not rows.numel():
+            return rows.new_zeros(len(self.row_of_pair), rows.shape[1], dtype=dtype)
         live = self.row_of_pair < len(rows)
         counts = live.sum(1)
         sums = torch.nn.functional.embedding_bag(

@@ -4,15 +4,12 @@ A function marked `@emitted` runs once, while Numba compiles its caller. Plain P
 `code.range`, `code.when` and `code.switch` become control flow in the generated code.
 """
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.cpu.isa import Isa
@@ -55,6 +52,8 @@ _BFLOAT = _BFloat()
 class Code:
     """The function being generated."""
 
+    counter: ir.Value  # points to the first integer of the job, in an `emitted_kernel`
+
     def __init__(self, builder: ir.IRBuilder, isa: Isa, activation: Activation) -> None:
         self.builder, self.isa, self.activation = builder, isa, activation
         self.lanes, self.vector_bytes = isa.lanes, 4 * isa.lanes
@@ -63,27 +62,42 @@ class Code:
     def integer(self, value: Int | int) -> Int:
         return Int(self.builder, word(value))
 
-    def range(self, stop: Int | int, step: int = 1) -> Iterator[Int]:
-        """A run-time loop."""
+    def range(self, stop: Int | int, step: Int | int = 1) -> Iterator[Int]:
+        """A run-time loop, kept as written: LLVM's own unrolling only adds branches and compile time here."""
         builder, index = self.builder, Variable(self.integer(0))
         body, done = builder.append_basic_block("loop"), builder.append_basic_block("done")
         builder.cbranch((index.value < stop).ir, body, done)
         builder.position_at_end(body)
         yield index.value
         index.value += step
-        builder.cbranch((index.value < stop).ir, body, done)
+        builder.cbranch((index.value < stop).ir, body, done).set_metadata("llvm.loop", self._keep_rolled(body))
         builder.position_at_end(done)
 
-    def vectors(self, count: Int) -> Iterator[tuple[Int, Int | None]]:
+    def vectors(self, count: Int | int) -> Iterator[tuple[Int, Int | None]]:
         """Walk `count` numbers a vector at a time. Yields each start, and how many remain if that is under a vector."""
+        count = self.integer(count)
         tail = count % self.lanes
         for start in self.range(count - tail, self.lanes):
             yield start, None
-        with self.when(tail > 0):
+        with self.when(tail):
             yield count - tail, tail
 
-    def when(self, condition: Int) -> AbstractContextManager[None]:
-        return self.builder.if_then(condition.ir)
+    def claims(self, stop: Int | int, step: int) -> Iterator[Int]:
+        """A loop that the threads of an `emitted_kernel` share: each turn takes the next start that none has had."""
+        builder = self.builder
+        head, body, done = (builder.append_basic_block(name) for name in ("claim", "claimed", "done"))
+        builder.branch(head)
+        builder.position_at_end(head)
+        start = Int(builder, builder.atomic_rmw("add", self.counter, I64(step), "monotonic"))
+        builder.cbranch((start < stop).ir, body, done)
+        builder.position_at_end(body)
+        yield start
+        builder.branch(head)
+        builder.position_at_end(done)
+
+    def when(self, condition: Int | int) -> AbstractContextManager[None]:
+        """A run-time branch, taken unless the condition is zero."""
+        return self.builder.if_then(cgutils.is_not_null(self.builder, word(condition)))
 
     def switch(self, value: Int | int, cases: Iterable[int]) -> Iterator[int]:
         """Generate the body once for each case that `value` may be."""
@@ -147,15 +161,35 @@ class Code:
     def load_integer(self, address: Int) -> Int:
         return Int(self.builder, self.builder.load(address.pointer(I64)))
 
-    def broadcast(self, address: Int) -> Lanes:
-        """One word, in every lane."""
-        first = self.builder.insert_element(self.zeros.ir, self.builder.load(address.pointer(F32)), I32(0))
-        return self.zeros.like(first).shuffle(self.zeros, [0] * self.lanes)
+    def store_integer(self, address: Int, value: Int) -> None:
+        self.builder.store(value.ir, address.pointer(I64))
+
+    def store_number(self, address: Int, value: Lanes) -> None:
+        """Store the first lane, as fp32."""
+        self.builder.store(self.builder.extract_element(value.ir, I32(0)), address.pointer(F32))
 
     def add_sum(self, address: Int, value: Lanes) -> None:
         """Add the sum of the lanes to one fp32 number in memory."""
-        pointer = address.pointer(F32)
-        self.builder.store(self.builder.fadd(self.builder.load(pointer), value.sum()), pointer)
+        self.store_number(address, self.broadcast(address) + value.sum())
+
+    def broadcast(self, address: Int) -> Lanes:
+        """One word, in every lane."""
+        return self._spread(self.builder.load(address.pointer(F32)))
+
+    def number(self, value: Int | int) -> Lanes:
+        return self._spread(self.builder.sitofp(word(value), F32))
+
+    def from_bits(self, value: Int | int) -> Lanes:
+        """The inverse of `float_bits`."""
+        return self._spread(self.builder.bitcast(self.builder.trunc(word(value), I32), F32))
+
+    def first(self, count: Int | None, value: Lanes, fill: float) -> Lanes:
+        """`value`, with `fill` in the lanes past `count`."""
+        return value if count is None else (self._places() - self.number(count)).if_("<", 0, value, fill)
+
+    def one_hot(self, lane: Int) -> Lanes:
+        """1 in that lane, if there is one, and 0 in the others."""
+        return (self._places() - self.number(lane)).if_("==", 0, 1, 0)
 
     def add_words(self, total: Lanes, left: Lanes, right: Lanes) -> Lanes:
         """`total` plus the product of packed words."""
@@ -171,6 +205,20 @@ class Code:
     def copy(self, target: Int, source: Int, size: Int) -> None:
         cgutils.raw_memcpy(self.builder, target.pointer(I16), source.pointer(I16), size.ir, 1)
 
+    def _spread(self, scalar: ir.Value) -> Lanes:
+        first = self.zeros.like(self.builder.insert_element(self.zeros.ir, scalar, I32(0)))
+        return first.shuffle(first, [0] * self.lanes)
+
+    def _places(self) -> Lanes:
+        return self.zeros.like(self.zeros.ir.type([float(lane) for lane in range(self.lanes)]))
+
+    def _keep_rolled(self, loop: ir.Block) -> ir.MDValue:
+        """A loop's metadata must begin with a reference to itself, which llvmlite has no call for."""
+        module = self.builder.module
+        node = module.add_metadata([loop.function.name + loop.name])
+        node.operands = (node, module.add_metadata(["llvm.loop.unroll.disable"]))
+        return node
+
     def _spare(self) -> Int:
         return Int(self.builder, self.builder.ptrtoint(Variable(self.zeros).slot, I64))
 
@@ -184,30 +232,3 @@ class Code:
 
 
 _ELEMENTS = {FLOAT32: F32, BFLOAT16: I16, FLOAT16: ir.HalfType()}
-
-
-def emitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make `function(code, *arguments)` callable from a kernel as `function(variant, *arguments)`.
-
-    Arguments are integers or named tuples of them, and so is the result if the function is annotated with one.
-    """
-    signature = inspect.signature(function)
-    result = types.int64 if signature.return_annotation is Int else types.void
-
-    def generate(context: Any, builder: ir.IRBuilder, typed: Any, values: Any) -> ir.Value:
-        def wrap(kind: Any, value: ir.Value) -> Any:
-            if isinstance(kind, types.BaseNamedTuple):
-                return kind.instance_class(*map(wrap, kind, cgutils.unpack_tuple(builder, value)))
-            return Int(builder, context.cast(builder, value, kind, types.int64))
-
-        variant, *kinds = typed.args
-        returned = function(Code(builder, variant.isa, variant.activation), *map(wrap, kinds, values[1:]))
-        return context.get_dummy_value() if returned is None else returned.ir
-
-    def declare(context: Any, *kinds: Any) -> Any:
-        return result(*map(types.unliteral, kinds)), generate
-
-    leading = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    declare.__signature__ = signature.replace(parameters=[leading, *signature.parameters.values()])  # type: ignore[attr-defined]
-    declare.__name__ = function.__name__
-    return intrinsic(declare)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparsegate.kernels.cpu.emit import FLOAT32, Code, Variable, emitted
+from sparsegate.kernels.cpu.emit import FLOAT32, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int, Lanes
-from sparsegate.kernels.cpu.runtime import Kernel, Variant, ceil_div
+from sparsegate.kernels.cpu.runtime import Kernel, Variant, ceil_div, emitted
 from sparsegate.kernels.cpu.tasks import STRIP
 from sparsegate.kernels.cpu.workspace import SUMS_STRIDE
 

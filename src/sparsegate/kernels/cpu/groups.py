@@ -9,33 +9,25 @@ from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.cpu import epilogues, isa, memory, pairs, tasks, workspace
-from sparsegate.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
 from sparsegate.kernels.cpu.epilogues import Buffers
 from sparsegate.kernels.cpu.matrix import ABSENT, BY_ROW
 from sparsegate.kernels.cpu.runtime import address_of
+from sparsegate.kernels.cpu.tensors import FORMAT_OF, Fields, address, contiguous, packed, threads_for
 from sparsegate.kernels.groups import Groups, Rows, Term, routing_error
 
-_FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 _NO_TERM = (*ABSENT, *ABSENT, 0)
-_WORTH_THREADS = 1 << 16  # multiply-adds
-
-Fields = tuple[int, ...]
-"""Part of a job, flattened. Building the named tuples themselves would double the cost of a small call."""
-
-
-def _threads(work: int) -> int:
-    """All or one: OpenMP ends and restarts threads when the size of a team changes."""
-    return torch.get_num_threads() if work > _WORTH_THREADS else 1
 
 
 class CpuGroups(Groups):
+    tables: Tensor  # `row_of_pair`, `pair_of_row` and each row's token, end to end
+    row_table: int
+    token_table: int
+
     def __init__(self, tokens: int, choices: int, experts: int, rows: int, dtype: torch.dtype) -> None:
         self.tokens, self.choices, self.experts, self.rows, self.dtype = tokens, choices, experts, rows, dtype
-        wide, narrow = isa.best(False), isa.best(dtype == torch.bfloat16)
-        assert wide and narrow, "`backends` declines a processor with no instruction set of ours"
-        self.isa, self.product_isa = wide, narrow
+        self.isa, self.product_isa = isa.widest(), isa.for_products(dtype)
         self.offsets = array("q", bytes(8 * (experts + 2)))
-        self.held: list[Tensor] = []  # copies that a job reads
+        self.held: list[Tensor] = []
 
     @classmethod
     def sort(cls, expert_ids: Tensor, num_experts: int, max_rows: int, dtype: torch.dtype) -> Groups:
@@ -58,10 +50,6 @@ class CpuGroups(Groups):
         self.offsets[1] = self.rows
         return self
 
-    tables: Tensor
-    row_table: int
-    token_table: int
-
     @cached_property
     def row_of_pair(self) -> Tensor:  # type: ignore[override]
         return self.tables[: self.tokens * self.choices].view(self.tokens, self.choices)
@@ -73,7 +61,7 @@ class CpuGroups(Groups):
     def product(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         columns = terms[0][1].shape[1]
         out = memory.empty((self.rows, columns), dtype)
-        self._run(BY_ROW, columns, 1, self._terms(terms), bias, _result(out))
+        self._run(BY_ROW, columns, 1, self._terms(terms), bias, packed(out))
         return out
 
     def activate(
@@ -83,9 +71,9 @@ class CpuGroups(Groups):
         width, parts = columns // activation.inputs, 1 if activation.interleaved else activation.inputs
         hidden = memory.empty((self.rows, width), self.dtype)
         pre = memory.empty((self.rows, columns), self.dtype) if keep else None
-        job = array("q", (0, width, _FORMATS[self.dtype], hidden.data_ptr(), 0, 0, 0, 0))
+        job = array("q", (0, width, FORMAT_OF[self.dtype], hidden.data_ptr(), 0, 0, 0, 0))
         epilogue = epilogues.forward.compiled(self.isa, activation).address, address_of(job)
-        out = ABSENT if pre is None else _result(pre)
+        out = ABSENT if pre is None else packed(pre)
         self._run(BY_ROW, columns // parts, parts, self._terms(terms), bias, out, epilogue)
         return hidden, pre
 
@@ -97,7 +85,7 @@ class CpuGroups(Groups):
         d_weights = weights.new_zeros(self.rows, -(-width // tasks.STRIP))
         buffers = Buffers(
             width=width,
-            format=_FORMATS[self.dtype],
+            format=FORMAT_OF[self.dtype],
             hidden=weighted.data_ptr(),
             pre=self._contiguous(pre, self.dtype),
             d_pre=d_pre.data_ptr(),
@@ -113,15 +101,15 @@ class CpuGroups(Groups):
         rows, columns = left.tensor.shape[1], right.tensor.shape[1]
         out = memory.empty((self.experts, rows, columns), dtype)
         term = (*self._rows(left, transposed=1), *self._rows(right, transposed=1), BY_ROW)
-        self._run(rows, columns, 1, [term], None, _result(out, rows * columns * dtype.itemsize))
+        self._run(rows, columns, 1, [term], None, packed(out, rows * columns * dtype.itemsize))
         return out
 
     def combine(self, rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
         columns = rows.shape[1]
-        out, threads = memory.empty((self.tokens, columns), dtype), _threads(self.rows * columns)
+        out, threads = memory.empty((self.tokens, columns), dtype), threads_for(self.rows * columns)
         scales = 0 if weights is None else self._contiguous(weights, torch.float32)
         sizes = self.tokens, self.choices, self.rows, columns
-        job = (0, 0, 0, workspace.reserve(threads), *sizes, self.row_table, scales, *_result(rows), *_result(out))
+        job = (0, 0, 0, workspace.reserve(threads), *sizes, self.row_table, scales, *packed(rows), *packed(out))
         pairs.combine.run(self.isa, job, threads)
         return out
 
@@ -138,7 +126,7 @@ class CpuGroups(Groups):
         """Run a `tasks.Products` job."""
         if columns == 0:
             return
-        threads = _threads(self.rows * columns * parts * max(rows, terms[0][-1]))
+        threads = threads_for(self.rows * columns * parts * max(rows, terms[0][-1]))
         job = (
             *(0, 0, 0, threads, workspace.reserve(threads), self.experts, address_of(self.offsets)),
             *(rows, columns, parts, len(terms), *terms[0], *(terms[1] if len(terms) > 1 else _NO_TERM)),
@@ -153,44 +141,27 @@ class CpuGroups(Groups):
         return [(*self._rows(rows), *self._stack(stack), stack.shape[2]) for rows, stack in terms]
 
     def _rows(self, rows: Rows, transposed: int = 0) -> Fields:
-        tensor = rows.tensor if rows.tensor.stride(1) == 1 else self._copy(rows.tensor)
+        tensor = rows.tensor if rows.tensor.stride(1) == 1 else self._hold(contiguous(rows.tensor))
         index = self.token_table if rows.by_token else 0
-        return _address(tensor), _FORMATS[tensor.dtype], tensor.stride(0) * tensor.itemsize, index, transposed, BY_ROW
+        return address(tensor), FORMAT_OF[tensor.dtype], tensor.stride(0) * tensor.itemsize, index, transposed, BY_ROW
 
     def _stack(self, stack: Tensor) -> Fields:
         expert, row, column = stack.stride()
         if column != 1 and row != 1:
-            stack = self._copy(stack)
+            stack = self._hold(contiguous(stack))
             (expert, row, _), column = stack.stride(), 1
         stride, size = row if column == 1 else column, stack.itemsize
-        return _address(stack), _FORMATS[stack.dtype], stride * size, 0, column != 1, expert * size
+        return address(stack), FORMAT_OF[stack.dtype], stride * size, 0, column != 1, expert * size
 
     def _bias(self, bias: Tensor) -> Fields:
         """Every row of an expert reads the same line."""
-        bias = bias if bias.stride(1) == 1 else self._copy(bias)
-        return _address(bias), _FORMATS[bias.dtype], 0, 0, 0, bias.stride(0) * bias.itemsize
+        bias = bias if bias.stride(1) == 1 else self._hold(contiguous(bias))
+        return address(bias), FORMAT_OF[bias.dtype], 0, 0, 0, bias.stride(0) * bias.itemsize
 
     def _contiguous(self, tensor: Tensor, dtype: torch.dtype) -> int:
-        return _address(tensor if tensor.dtype == dtype and tensor.is_contiguous() else self._copy(tensor, dtype))
+        return self._hold(contiguous(tensor, dtype)).data_ptr()
 
-    def _copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        _address(tensor)
-        self.held.append(memory.empty(tensor.shape, dtype or tensor.dtype).copy_(tensor))
-        return self.held[-1]
-
-
-def _result(tensor: Tensor, expert_stride: int = BY_ROW) -> Fields:
-    """A contiguous tensor of our own making."""
-    return tensor.data_ptr(), _FORMATS[tensor.dtype], tensor.shape[-1] * tensor.itemsize, 0, 0, expert_stride
-
-
-def _address(tensor: Tensor) -> int:
-    """Where a caller's tensor begins. Offloading and sharding libraries leave tensors whose storage is gone."""
-    count = tensor.numel()
-    if count and not tensor.is_contiguous():
-        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if count and (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
-        raise ValueError(
-            f"a tensor of shape {list(tensor.shape)} has had its storage freed; restore it before the call."
-        )
-    return tensor.data_ptr()
+    def _hold(self, tensor: Tensor) -> Tensor:
+        """Keep what may be a copy alive until its job has run."""
+        self.held.append(tensor)
+        return tensor

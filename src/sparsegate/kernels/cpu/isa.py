@@ -5,6 +5,7 @@ from functools import cache
 
 import llvmlite.binding
 import numba
+import torch
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,16 @@ def features() -> frozenset[str]:
 
 
 @cache
-def best(bfloat16: bool) -> Isa | None:
-    """The fastest instruction set here. Pairs round their operands, so they serve only a call that asks for bf16."""
-    usable = (isa for isa in BY_PREFERENCE if features().issuperset(isa.features))
-    return next((isa for isa in usable if bfloat16 or not isa.pair_product), None)
+def supported() -> tuple[Isa, ...]:
+    return tuple(isa for isa in BY_PREFERENCE if features().issuperset(isa.features))
+
+
+@cache
+def widest() -> Isa:
+    """The best set for fp32 arithmetic."""
+    return next(isa for isa in supported() if not isa.pair_product)
+
+
+def for_products(dtype: torch.dtype) -> Isa:
+    """Pairs round their operands, so they serve only a call that asks for bf16."""
+    return supported()[0] if dtype == torch.bfloat16 else widest()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,11 @@ def _floating(instruction: str) -> Callable[[Lanes, Lanes | float], Lanes]:
         return self.like(getattr(self.builder, instruction)(self.ir, self.splat(other).ir, flags=["contract"]))
 
     return emit
+
+
+def float_bits(value: float) -> int:
+    """An fp32 number, as an integer that a job can carry."""
+    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def word(value: Int | int) -> ir.Value:
@@ -100,13 +106,25 @@ class Lanes:
         """Pick from this vector's lanes followed by `other`'s."""
         return self.like(self.builder.shuffle_vector(self.ir, other.ir, ir.VectorType(I32, len(self))(list(places))))
 
-    def sum(self) -> ir.Value:
-        """The scalar sum, by halves: the order is the same on every run."""
+    def maximum(self, other: Lanes) -> Lanes:
+        return self.like(self.builder.select(self.builder.fcmp_ordered(">", self.ir, other.ir), self.ir, other.ir))
+
+    def sum(self) -> Lanes:
+        return self._fold(Lanes.__add__)
+
+    def max(self) -> Lanes:
+        return self._fold(Lanes.maximum)
+
+    def _fold(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+        """Reduce by halves, in an order that never varies. Every lane gets the result."""
         half = len(self) // 2
         while half:
-            self += self.shuffle(self, [half + lane % half for lane in range(len(self))])
+            self = combine(self, self.shuffle(self, [lane ^ half for lane in range(len(self))]))
             half //= 2
-        return self.builder.extract_element(self.ir, I32(0))
+        return self
+
+    def rsqrt(self) -> Lanes:
+        return self.splat(1) / self.like(call(self.builder, f"llvm.sqrt.v{len(self)}f32", self.ir.type, self.ir))
 
     def clamp(self, min: float | None = None, max: float | None = None) -> Lanes:
         x = self if min is None else self.if_("<", min, min, self)

@@ -1,13 +1,14 @@
 """Operands as the kernels see them: raw lines of numbers, in any format, perhaps reached through an index."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from sparsegate.kernels.cpu.emit import FLOAT32, Code, Variable, emitted
+from sparsegate.kernels.cpu.emit import FLOAT32, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
-from sparsegate.kernels.cpu.runtime import Variant, jit
+from sparsegate.kernels.cpu.runtime import Variant, emitted, jit
 
 BY_ROW = -1
 """As a size: the count of the expert's rows. As `expert_stride`: an expert's lines are its rows."""
@@ -58,14 +59,14 @@ def plain(address: int, stride: int) -> Matrix:
 def line(code: Code, matrix: Matrix, number: Int) -> Int:
     """The address of a line, in emitted code."""
     place, index = Variable(number), code.integer(matrix.index)
-    with code.when(index > 0):
+    with code.when(index):
         place.value = code.load_integer(index + number * 8)
     return place.value * matrix.stride + matrix.address
 
 
-def lines_or_zeros(code: Code, matrix: Matrix, first: Int, count: int, stop: Int, zeros: Int) -> list[Int]:
-    """The addresses of `count` lines, with `zeros` for those from `stop` on."""
-    return [(first + i < stop).select(line(code, matrix, (first + i).at_most(stop - 1)), zeros) for i in range(count)]
+def lines_or_zeros(code: Code, matrix: Matrix, numbers: Iterable[Int], stop: Int, zeros: Int) -> list[Int]:
+    """The addresses of lines, with `zeros` for those from `stop` on."""
+    return [(number < stop).select(line(code, matrix, number.at_most(stop - 1)), zeros) for number in numbers]
 
 
 @emitted

@@ -9,10 +9,10 @@ and the depth (the axis that is summed over) in words, the two orders are
 and both are made of squares of L x L words.
 """
 
-from sparsegate.kernels.cpu.emit import FORMATS, Code, emitted
+from sparsegate.kernels.cpu.emit import FORMATS, Code
 from sparsegate.kernels.cpu.lanes import Int, Lanes, transpose
 from sparsegate.kernels.cpu.matrix import Matrix, clear, convert, lines_or_zeros, skip
-from sparsegate.kernels.cpu.runtime import Variant, ceil_div, jit
+from sparsegate.kernels.cpu.runtime import Variant, ceil_div, emitted, jit
 from sparsegate.kernels.cpu.workspace import EDGE, LEFT, RIGHT, ZEROS
 
 
@@ -44,10 +44,10 @@ def _store_square(code: Code, space: Int, side: int, square: list[Lanes], group:
 def _pack_squares(
     code: Code, space: Int, side: Int, source: Matrix, lines: Int, strip: Int, first: Int, squares: Int, chunks: Int
 ) -> None:
-    """Pack `squares` squares along the first lines of `source`, which are the block's `strip` from square `first` on."""
+    """Pack `squares` squares along the first lines of `source`, the block's `strip` from square `first` on."""
     for transposed in code.switch(source.transposed, (0, 1)):
         count = code.lanes * (code.isa.per_word if transposed else 1)
-        starts = lines_or_zeros(code, source, code.integer(0), count, lines, space + ZEROS)
+        starts = lines_or_zeros(code, source, map(code.integer, range(count)), lines, space + ZEROS)
         for to in code.switch(side, (LEFT, RIGHT)):
             for format in code.switch(source.format, FORMATS):
                 for number in code.range(squares):

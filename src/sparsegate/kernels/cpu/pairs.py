@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sparsegate.kernels.cpu import workspace
-from sparsegate.kernels.cpu.emit import Code, Variable, emitted
+from sparsegate.kernels.cpu.emit import Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
 from sparsegate.kernels.cpu.matrix import Matrix, clear, convert, plain, skip
-from sparsegate.kernels.cpu.runtime import Kernel, Variant, claim, read, write
+from sparsegate.kernels.cpu.runtime import Kernel, Variant, claim, emitted, read, write
 from sparsegate.kernels.cpu.workspace import RUN, SUMS
 
 
@@ -79,7 +79,7 @@ _TASK_TOKENS = 16
 @emitted
 def _add_row(code: Code, sums: Int, source: Matrix, length: Int, weights: Int, pair: Int, ahead: Int) -> None:
     scale = Variable(code.zeros.splat(1))
-    with code.when(weights > 0):
+    with code.when(weights):
         scale.value = code.broadcast(weights + pair * 4)
     for column, count in code.vectors(length):
         offset, target = column * code.size(source.format), sums + column * 4

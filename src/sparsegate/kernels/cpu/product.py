@@ -4,15 +4,20 @@ Results go to fp32 sums in the workspace. The order of each sum depends on the d
 only, so the way in which work is cut among threads never changes a bit.
 """
 
-from sparsegate.kernels.cpu.emit import CACHE_LINE
-from sparsegate.kernels.cpu.matrix import Matrix, convert, corner, plain, size_of, skip
+from typing import NamedTuple
+
+from sparsegate.kernels.cpu.emit import Code, Variable
+from sparsegate.kernels.cpu.lanes import Int
+from sparsegate.kernels.cpu.matrix import Matrix, convert, corner, line, plain, size_of, skip
 from sparsegate.kernels.cpu.packing import pack
-from sparsegate.kernels.cpu.runtime import Variant, ceil_div, jit
-from sparsegate.kernels.cpu.tiles import FEW_STRIDE, Ahead, add_lines, dot_lines, multiply_tile
+from sparsegate.kernels.cpu.runtime import Variant, ceil_div, emitted, jit
+from sparsegate.kernels.cpu.tiles import FEW_STRIDE, PIECE, Sums, add_lines, dot_lines, multiply_tile
 from sparsegate.kernels.cpu.workspace import (
     BLOCK_WORDS,
     DEEP_BLOCK,
     LEFT,
+    QUEUE,
+    QUEUE_LENGTH,
     RIGHT,
     RUN,
     SHALLOW_BLOCK,
@@ -21,17 +26,24 @@ from sparsegate.kernels.cpu.workspace import (
 )
 
 
+class Product(NamedTuple):
+    left: Matrix
+    right: Matrix
+    rows: int
+    columns: int
+    depth: int
+
+
 @jit
 def are_few(rows: int, left: Matrix, right: Matrix) -> bool:
     """Whether packing the right operand would cost more than it saves."""
-    return not left.transposed and rows <= (2 if right.transposed else 6)
+    return not left.transposed and rows <= (2 if right.transposed else 12)
 
 
 @jit
-def multiply_few(
-    cpu: Variant, space: int, left: Matrix, right: Matrix, rows: int, columns: int, depth: int, sums: int
-) -> None:
+def multiply_few(cpu: Variant, space: int, product: Product, sums: int) -> None:
     """Add the product to `sums`, reading the right operand once, where it lies."""
+    left, right, rows, columns, depth = product
     for k in range(0, depth, RUN):
         length, lines = min(RUN, depth - k), corner(right, 0, k)
         convert(cpu, plain(space + LEFT, FEW_STRIDE), skip(left, 0, k), rows, length)
@@ -42,70 +54,86 @@ def multiply_few(
 
 
 @jit
-def _cache_lines(block: Matrix, rows: int, depth: int) -> tuple[int, int]:
-    """How many cache lines to fetch for a block, and the base-2 logarithm of the count in each of its lines."""
+def _block_shape(cpu: Variant, product: Product) -> tuple[int, int]:
+    """The columns and the depth of a block of the right operand. Depths are even, so that none is a sliver."""
+    lanes, _, tile_columns, per_word = cpu.shape
+    words = max(ceil_div(product.depth, per_word), 1)
+    blocks = ceil_div(words, SHALLOW_BLOCK if product.right.transposed else DEEP_BLOCK)
+    words = ceil_div(words, blocks * lanes) * lanes
+    return BLOCK_WORDS // (words * tile_columns) * tile_columns, words * per_word
+
+
+@emitted
+def _append_pieces(code: Code, queue: Int, queued: Int, block: Matrix, lines: Int, size: Int) -> Int:
+    end = Variable(queued)
+    for number in code.range(lines):
+        start = line(code, block, number)
+        for offset in code.range(size, PIECE):
+            code.store_integer(queue + end.value * 8, start + offset)
+            end.value += 1
+    return end.value
+
+
+@jit
+def _enqueue(cpu: Variant, space: int, queued: int, block: Matrix, rows: int, depth: int) -> int:
+    """Queue `block[:rows, :depth]` to be fetched, or as much as fits. Returns the queue's length."""
     lines, length = (depth, rows) if block.transposed else (rows, depth)
-    shift = 0
-    while CACHE_LINE << shift < length * size_of(block):
-        shift += 1
-    return (0 if block.index or length <= 0 else lines << shift), shift
+    size = length * size_of(block)
+    lines = min(lines, (QUEUE_LENGTH - queued) // (size // PIECE + 1))
+    return _append_pieces(cpu, space + QUEUE, queued, block, lines, size)
+
+
+@jit
+def _enqueue_block(cpu: Variant, space: int, product: Product, column: int, k: int) -> int:
+    """Queue what the block at (`column`, `k`) will pack: the right operand and, for the first column, the left."""
+    width, depth = _block_shape(cpu, product)
+    width, depth = min(width, product.columns - column), min(depth, product.depth - k)
+    queued = _enqueue(cpu, space, 0, corner(product.right, column, k), width, depth)
+    return _enqueue(cpu, space, queued, corner(product.left, 0, k), 0 if column else product.rows, depth)
 
 
 @jit
 def multiply_many(
-    cpu: Variant,
-    space: int,
-    left: Matrix,
-    right: Matrix,
-    rows: int,
-    columns: int,
-    depth: int,
-    sums: int,
-    resume: bool,
-    out: Matrix,
-    direct: int,
+    cpu: Variant, space: int, product: Product, after: Product, sums: Sums, out: Matrix, direct: int
 ) -> None:
-    """Set `sums` to the product, or add to them if `resume`. The first `direct` columns end in `out` instead.
+    """Compute the product into `sums`, except that its first `direct` columns end in `out`.
 
-    Each block of the right operand is packed while it is in cache: the tiles fetch the next one as they compute.
+    Packing from memory would stall on every line, so the tiles of each block fetch what the next block will pack. The
+    last block fetches for the product that comes `after`.
     """
+    left, right, rows, columns, depth = product
     lanes, tile_rows, tile_columns, per_word = cpu.shape
-    block_words = SHALLOW_BLOCK if right.transposed else DEEP_BLOCK
-    block_depth = block_words * per_word
-    while block_words > 32 and (block_words // 2) * per_word >= depth:
-        block_words //= 2
-    block_columns = BLOCK_WORDS // block_words
-
+    block_columns, block_depth = _block_shape(cpu, product)
     for k in range(0, max(depth, 1), block_depth):
         length = min(block_depth, depth - k)
-        words = ceil_div(length, per_word)
-        chunks = ceil_div(words, lanes)
+        words, deepest = ceil_div(length, per_word), k + length == depth
+        line_bytes = ceil_div(words, lanes) * lanes * 4
         pack(cpu, space, LEFT, corner(left, 0, k), rows, length)
         for first in range(0, columns, block_columns):
-            width = min(block_columns, columns - first)
-            pack(cpu, space, RIGHT, corner(right, first, k), width, length)
+            stop = min(first + block_columns, columns)
+            pack(cpu, space, RIGHT, corner(right, first, k), stop - first, length)
 
-            next_first, next_k = (first + width, k) if first + width < columns else (0, k + length)
-            block = corner(right, next_first, next_k)
-            wanted, shift = _cache_lines(
-                block, min(block_columns, columns - next_first), min(block_depth, depth - next_k)
-            )
-            fetched, chances = 0, ceil_div(rows, tile_rows) * ceil_div(width, tile_columns) * chunks
+            upcoming, next_column, next_k = product, stop, k
+            if stop == columns:
+                upcoming, next_column, next_k = (after, 0, 0) if deepest else (product, 0, k + length)
+            queued = _enqueue_block(cpu, space, upcoming, next_column, next_k)
+            share = ceil_div(queued, ceil_div(rows, tile_rows) * ceil_div(stop - first, tile_columns))
+            rate, fetched = ceil_div(share, max(words // lanes, 1)), 0
 
             for row in range(0, rows, tile_rows):
-                for column in range(first, first + width, tile_columns):
-                    rate = ceil_div(wanted - fetched, chances) if fetched < wanted else 0
-                    partial = sums + row * SUMS_STRIDE + column * 4
-                    finished = k + length == depth and column < direct
+                for column in range(first, stop, tile_columns):
+                    partial = sums.address + row * SUMS_STRIDE + column * 4
+                    finished, pieces = deepest and column < direct, min(share, queued - fetched)
                     multiply_tile(
                         cpu,
                         min(tile_rows, rows - row),
-                        space + LEFT + row * chunks * lanes * 4,
-                        space + RIGHT + (column - first) * chunks * lanes * 4,
+                        space + LEFT + row * line_bytes,
+                        space + RIGHT + (column - first) * line_bytes,
                         words,
-                        partial,
-                        resume or k > 0,
+                        Sums(partial, sums.resume or k > 0, sums.keep and finished),
                         skip(out, row, column) if finished else plain(partial, SUMS_STRIDE),
-                        Ahead(block.address, block.stride, shift, (1 << shift) - 1, fetched, rate),
+                        space + QUEUE + 8 * fetched,
+                        pieces,
+                        rate,
                     )
-                    fetched, chances = fetched + rate * chunks, chances - chunks
+                    fetched += pieces

@@ -7,22 +7,25 @@ which every thread of the OpenMP runtime inside torch runs until the job's tasks
 
 import ctypes
 import hashlib
+import inspect
 import typing
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from types import FunctionType, GenericAlias
 from typing import Any, TypeVar
 
 import numba
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, overload_attribute, register_jitable, register_model
 
 from sparsegate.kernels import activations
 from sparsegate.kernels.activations import Activation
-from sparsegate.kernels.cpu.emit import Code, emitted
+from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.isa import Isa
 from sparsegate.kernels.cpu.lanes import I64, Int
 
@@ -38,7 +41,7 @@ def jit(function: F) -> F:
 @cache
 def _source_digest() -> str:
     """Numba's cache watches only the file that defines a kernel, so the rest of its source goes into its type."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(activations.__file__)]
+    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
@@ -63,6 +66,37 @@ def _shape(variant: Any) -> Any:
     isa = variant.isa
     lanes, rows, columns, per_word = isa.lanes, isa.rows, isa.lanes * isa.vectors, isa.per_word
     return lambda variant: (lanes, rows, columns, per_word)
+
+
+def emitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `function(code, *arguments)` callable from Numba as `function(variant, *arguments)`.
+
+    Arguments are integers, named tuples of them, or a pointer to a job. The result is an integer if so annotated.
+    """
+    signature = inspect.signature(function)
+    result = types.int64 if signature.return_annotation is Int else types.void
+
+    def generate(context: Any, builder: ir.IRBuilder, typed: Any, values: Any) -> ir.Value:
+        def wrap(kind: Any, value: ir.Value) -> Any:
+            if isinstance(kind, types.CPointer):
+                code.counter = builder.bitcast(value, I64.as_pointer())
+                return wrap(kind.dtype, builder.load(value))
+            if isinstance(kind, types.BaseNamedTuple):
+                return kind.instance_class(*map(wrap, kind, cgutils.unpack_tuple(builder, value)))
+            return kind if isinstance(kind, Variant) else Int(builder, context.cast(builder, value, kind, types.int64))
+
+        variant, *kinds = typed.args
+        code = Code(builder, variant.isa, variant.activation)
+        returned = function(code, *map(wrap, kinds, values[1:]))
+        return context.get_dummy_value() if returned is None else returned.ir
+
+    def declare(context: Any, *kinds: Any) -> Any:
+        return result(*map(types.unliteral, kinds)), generate
+
+    leading = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    declare.__signature__ = signature.replace(parameters=[leading, *signature.parameters.values()])  # type: ignore[attr-defined]
+    declare.__name__ = function.__name__
+    return intrinsic(declare)
 
 
 def _type_of(annotation: Any, variant: Variant) -> Any:
@@ -99,6 +133,20 @@ class Kernel:
             _SERIAL(function)(address_of(memory))
 
 
+def emitted_kernel(function: Callable[[Code, Any], None]) -> Kernel:
+    """A kernel whose whole body is `function(code, job)`."""
+    name, body = f"{function.__module__}.{function.__name__}".replace(".", "_"), emitted(function)
+
+    def entry(pointer: Any) -> None:
+        _body(pointer[0].cpu, pointer)  # type: ignore[name-defined]  # noqa: F821
+
+    # Numba's cache cannot key a closure over an intrinsic, so each entry gets the body as a global of its own.
+    made = FunctionType(entry.__code__, {"_body": body, "__name__": __name__})
+    made.__qualname__ = name
+    made.__annotations__ = {"pointer": GenericAlias(Sequence, function.__annotations__["job"]), "return": None}
+    return Kernel(made)
+
+
 _SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -133,7 +181,7 @@ def read(code: Code, table: Int, index: Int) -> Int:
 
 @emitted
 def write(code: Code, table: Int, index: Int, value: Int) -> None:
-    code.builder.store(value.ir, (table + index * 8).pointer(I64))
+    code.store_integer(table + index * 8, value)
 
 
 @jit

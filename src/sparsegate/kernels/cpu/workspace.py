@@ -11,18 +11,22 @@ TASK_COLUMNS = 1024
 BLOCK_WORDS = 32768
 """The packed block of the right operand, which stays in the second-level cache beside the next one's source."""
 
-DEEP_BLOCK, SHALLOW_BLOCK = 512, 256
+DEEP_BLOCK, SHALLOW_BLOCK = 1024, 256
 """Its depth in words, where the operand's lines run along the sum and across it: either way, reads are long runs."""
 
 RUN = 4096
 """The most numbers of one line that any innermost loop walks."""
+
+QUEUE_LENGTH = 4096
+"""How many pieces of memory one block can ask for ahead of time. More would not stay in the second-level cache."""
 
 SUMS_STRIDE = 4 * (TASK_COLUMNS + 48)  # room for a whole tile past any column, and no power of two: sets would collide
 
 # Byte offsets of the parts.
 ZEROS = 0  # never written: stands in for lines past an operand's end
 EDGE = ZEROS + 4 * RUN  # a zero-padded copy of the ragged end of up to 32 lines
-RIGHT = EDGE + 32 * 128
+QUEUE = EDGE + 32 * 128
+RIGHT = QUEUE + 8 * QUEUE_LENGTH
 LEFT = RIGHT + 4 * BLOCK_WORDS
 SUMS = LEFT + 4 * (TASK_ROWS + 24) * DEEP_BLOCK
 SIZE = SUMS + TASK_ROWS * SUMS_STRIDE

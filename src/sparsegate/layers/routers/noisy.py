@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from sparsegate.functional import operators
+from sparsegate.functional import grouped_linear
 from sparsegate.functional.losses import expert_counts
-from sparsegate.kernels.flow import Projection
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.routers.base import LinearRouter, project, softmax_weights
 from sparsegate.layers.routing import Routing, Tokens
@@ -87,7 +86,7 @@ class HierarchicalRouter(NoisyRouter):
         matrices = self.weight.unflatten(0, (self.config.num_groups, -1))
         if self.training:
             matrices = torch.cat([matrices, self.noise_weight.view_as(matrices)], 1)
-        products = operators.linear(rows, *Projection(matrices.to(rows.dtype)), groups, self.backend, rows.dtype)
+        products = grouped_linear(rows, groups[:, 0], matrices.to(rows.dtype), self.backend)
         return products.chunk(2, -1) if self.training else (products, None)
 
 

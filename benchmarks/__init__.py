@@ -1,0 +1,1 @@
+"""One harness for every published timing. See `python -m benchmarks --help`."""

@@ -1,0 +1,16 @@
+"""Time sparsegate beside its peers and this machine's ceilings. Run nothing else meanwhile."""
+
+import argparse
+
+from benchmarks import ceilings, op, training
+
+SUITES = {"op": op, "training": training}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    commands = parser.add_subparsers(dest="suite", required=True)
+    for name, suite in SUITES.items():
+        suite.add_options(commands.add_parser(name, help=suite.__doc__, description=suite.__doc__))
+    options = parser.parse_args()
+    print(ceilings.describe(), end="\n\n")
+    SUITES[options.suite].run(options)

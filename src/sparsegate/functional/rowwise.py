@@ -1,0 +1,115 @@
+"""The rest of a language model's layer: torch's functions, each fused into one pass where it runs eagerly on a CPU."""
+
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+
+from sparsegate.functional.products import linear
+from sparsegate.kernels.backends import choose_backend
+
+IGNORED = -100
+
+
+def _can_fuse(*tensors: Tensor) -> bool:
+    """`torch.compile` fuses these functions itself, and a subclass of Tensor may have no memory of its own."""
+    return not torch.compiler.is_compiling() and all(
+        type(each) in (Tensor, torch.nn.Parameter)
+        and each.numel()
+        and choose_backend("auto", each.device, each.dtype) == "cpu"
+        for each in tensors
+    )
+
+
+@cache
+def _kernels() -> ModuleType:
+    from sparsegate.kernels.cpu import rowwise
+
+    return rowwise
+
+
+class _RmsNorm(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return _kernels().norm.forward(x, weight, eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        return *_kernels().norm.backward(grad.view_as(x), x, weight.view(x.shape[-1:]), ctx.eps), None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Scale each row of x [..., D] to a root mean square of 1, and then by weight [D]."""
+    if _can_fuse(x, weight) and x.dim() and weight.shape == x.shape[-1:]:
+        return _RmsNorm.apply(x, weight, eps)
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+class _Rotary(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.heads = heads
+        return _kernels().rotary.rotate(x, cos, sin, heads)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return rotary(grad, cos, -sin, ctx.heads), None, None, None
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
+    """Rotary positions (arXiv:2104.09864), pairing channel i with i + head_dim / 2 as transformers does.
+
+    Args:
+        x: [..., L, H, head_dim].
+        cos: [L, head_dim / 2], of each position's angles. It gets no gradient.
+        sin: likewise.
+        heads: how many of the H heads turn. The rest, the values, pass unchanged.
+    """
+    if x.dim() < 3 or not (cos.shape == sin.shape == (x.shape[-3], x.shape[-1] / 2) and 0 <= heads <= x.shape[-2]):
+        raise ValueError(
+            f"x has shape {list(x.shape)}, cos {list(cos.shape)} and sin {list(sin.shape)}, with heads={heads}; "
+            "give [..., L, H, head_dim], [L, head_dim / 2] twice, and at most H."
+        )
+    if _can_fuse(x, cos, sin):
+        return _Rotary.apply(x, cos.detach(), sin.detach(), heads)
+    cos, sin = cos.detach()[:, None], sin.detach()[:, None]
+    low, high = x[..., :heads, :].chunk(2, -1)
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    return torch.cat([turned.to(x.dtype), x[..., heads:, :]], -2)
+
+
+class _CrossEntropy(Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        totals = _kernels().softmax.logsumexp(logits)
+        ctx.save_for_backward(logits, totals, targets)
+        return totals - logits.gather(1, targets[:, None])[:, 0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _kernels().softmax.cross_entropy_backward(grad, *ctx.saved_tensors), None
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto") -> Tensor:
+    """The mean cross-entropy of `linear(x, weight)`, in fp32 or wider, over the `targets` [...] that are not -100."""
+    if targets.shape != x.shape[:-1]:
+        raise ValueError(f"targets has shape {list(targets.shape)}, but x has {list(x.shape)}; give one for each row.")
+    x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
+    if backend == "torch" or not _can_fuse(x, weight):
+        logits = linear(x, weight, backend=backend)
+        return torch.nn.functional.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), targets)
+    if not (scored := targets != IGNORED).all():  # a prompt or padding need not go through the largest product
+        x, targets = x[scored], targets[scored]
+    if (bad := targets[(targets < 0) | (targets >= len(weight))]).numel():
+        raise ValueError(f"the target {bad[0].item()} is not in the vocabulary; use 0 to {len(weight) - 1}, or -100.")
+    return _CrossEntropy.apply(linear(x, weight, backend=backend), targets).mean()

@@ -1,0 +1,39 @@
+"""Tensors as the integers that a job carries."""
+
+import torch
+from torch import Tensor
+
+from sparsegate.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
+from sparsegate.kernels.cpu.matrix import BY_ROW
+
+FORMAT_OF = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+_WORTH_THREADS = 1 << 16
+
+Fields = tuple[int, ...]
+"""Part of a job, flattened. Building the named tuples themselves would double the cost of a small call."""
+
+
+def threads_for(work: int) -> int:
+    """For so many multiply-adds, all or one: OpenMP ends and restarts threads when the size of a team changes."""
+    return torch.get_num_threads() if work > _WORTH_THREADS else 1
+
+
+def packed(tensor: Tensor, expert_stride: int = BY_ROW) -> Fields:
+    """The `Matrix` of a contiguous tensor whose storage is known to be whole."""
+    return tensor.data_ptr(), FORMAT_OF[tensor.dtype], tensor.shape[-1] * tensor.itemsize, 0, 0, expert_stride
+
+
+def address(tensor: Tensor) -> int:
+    """Where a caller's tensor begins. Offloading and sharding libraries leave tensors whose storage is gone."""
+    count = tensor.numel()
+    if count and not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if count and (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise ValueError(f"a tensor of shape {list(tensor.shape)} has had its storage freed; restore it first.")
+    return tensor.data_ptr()
+
+
+def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A caller's tensor, checked, or a copy of it."""
+    address(tensor)
+    return (tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)).contiguous()
