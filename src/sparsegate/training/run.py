@@ -31,6 +31,7 @@ PLOT_FILE = "training.png"
 
 _RESULTS = "*.safetensors"
 _SAMPLE_TOKENS = 96
+_SAMPLE_CANDIDATES = 32
 _MANY_EPOCHS = 4
 
 
@@ -150,7 +151,9 @@ def _summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus
 
     records, model, device = read_records(folder), step.model, device_of(step.model)
     plot_run(records, folder / PLOT_FILE)
-    prompt = tokenizer_of(model).decode(_opening(corpus.valid_rows()[0].tolist())[: model.max_length // 2])
+    openings = (_opening(row.tolist())[: model.max_length // 2] for row in corpus.valid_rows()[:_SAMPLE_CANDIDATES])
+    # The wordiest, so that the sample does not start inside a table of numbers.
+    prompt = max(map(tokenizer_of(model).decode, openings), key=lambda text: sum(map(str.isalpha, text)))
     with step.autocast():
         sample = "".join(stream_text(model, prompt, _SAMPLE_TOKENS, 0.8, top_p=0.95, seed=settings.seed, chat=False))
     return RunResult(
