@@ -10,7 +10,7 @@ def top_indices(scores: Tensor, k: int) -> Tensor:
     """The indices of the k largest scores along the last axis, largest first."""
     scores = scores.detach()
     # On a CPU, topk sorts row by row, and costs as much as several vectorised passes of max.
-    if k > 2 or (k == 2 and (scores.device.type != "cpu" or scores.shape[0] < 64)):
+    if k > 2 or (k == 2 and scores.device.type != "cpu"):
         return scores.topk(k).indices
     first = scores.max(-1, keepdim=True).indices
     if k == 1:

@@ -14,20 +14,14 @@ from sparsegate.models.config import DecoderConfig
 class Rotation(NamedTuple):
     """Rotary positions (arXiv:2104.09864), pairing channel i with i + half as transformers does."""
 
-    cos: Tensor
-    signed_sin: Tensor
+    cos: Tensor  # [L, head_dim / 2]
+    sin: Tensor
 
     @classmethod
     def at(cls, positions: Tensor, config: DecoderConfig) -> Self:
         exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
-        angles = positions[:, None, None] * config.rope_theta**-exponents
-        cos, sin = angles.cos(), angles.sin()
-        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
-
-    def apply(self, x: Tensor) -> Tensor:
-        """Rotate x [B, L, heads, head_dim]."""
-        swapped = x.roll(x.shape[-1] // 2, dims=-1)
-        return torch.addcmul(x * self.cos.to(x.dtype), swapped, self.signed_sin.to(x.dtype))
+        angles = positions[:, None] * config.rope_theta**-exponents
+        return cls(angles.cos(), angles.sin())
 
 
 class KeyValueCache:
@@ -67,9 +61,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
         heads = functional.linear(x, self.qkv).unflatten(-1, (-1, self.head_dim))
-        queries_and_keys, values = heads.split([self.heads + self.kv_heads, self.kv_heads], dim=2)
-        queries, keys = rotation.apply(queries_and_keys).split([self.heads, self.kv_heads], dim=2)
-        queries, keys, values = (t.transpose(1, 2) for t in (queries, keys, values))
+        heads = functional.rotary(heads, *rotation, self.heads + self.kv_heads)
+        queries, keys, values = (t.transpose(1, 2) for t in heads.split([self.heads, self.kv_heads, self.kv_heads], 2))
 
         length, past, visible = x.shape[1], 0, None
         if cache is not None:

@@ -22,6 +22,13 @@ WEIGHTS_FILE = "model.safetensors"
 Cache = list[KeyValueCache]
 
 
+class RMSNorm(nn.RMSNorm):
+    eps: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.weight, self.eps)
+
+
 class DenseFeedForward(Experts):
     """SwiGLU as one expert that every token uses, so that dense and sparse models run on the same kernels."""
 
@@ -39,9 +46,9 @@ class Block(nn.Module):
     def __init__(self, config: DecoderConfig, layer: int) -> None:
         super().__init__()
         moe = config.sparse_block(layer)
-        self.attention_norm = nn.RMSNorm(config.d_model, config.norm_eps)
+        self.attention_norm = RMSNorm(config.d_model, config.norm_eps)
         self.attention = Attention(config)
-        self.feed_forward_norm = nn.RMSNorm(config.d_model, config.norm_eps)
+        self.feed_forward_norm = RMSNorm(config.d_model, config.norm_eps)
         self.feed_forward = MoE.from_config(moe) if moe else DenseFeedForward(config)
 
     def forward(
@@ -65,7 +72,7 @@ class Decoder(nn.Module):
         self.tokenizer = tokenizer
         self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.d_model))
         self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
-        self.norm = nn.RMSNorm(config.d_model, config.norm_eps)
+        self.norm = RMSNorm(config.d_model, config.norm_eps)
         self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(config.vocab_size, config.d_model))
         self.reset_parameters()
 

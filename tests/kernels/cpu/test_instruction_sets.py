@@ -5,18 +5,20 @@ missing. That proves the loops and layouts. Compiling for the real target then p
 """
 
 import dataclasses
+import itertools
 import os
 import platform
 import re
 import subprocess
 import sys
+from functools import partial
 
 import llvmlite.binding as llvm
 import numba
 import pytest
 import torch
 
-from sparsegate.functional import Activation
+from sparsegate.functional import Activation, linear
 from sparsegate.kernels.cpu import epilogues, isa, pairs, tasks
 from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.runtime import Variant
@@ -54,6 +56,15 @@ def test_the_experts_match_the_oracle(dtypes, layout):
             ids, tensors = cases.make(*sizes, dtype=dtype, bias=True, rank=3)
             tensors |= {name: cases.laid_out(tensors[name], layout) for name in ("up", "down")}
             cases.check(ids, tensors, backend="cpu")
+
+
+def test_every_ragged_edge_is_exact_on_small_integers(dtypes):
+    for dtype, size, axis in itertools.product(dtypes, range(1, 70), range(3)):
+        rows, columns, depth = (size if i == axis else other for i, other in enumerate((14, 33, 35)))
+        x, weight, grad = (torch.randint(-1, 2, shape) for shape in ((rows, depth), (columns, depth), (rows, columns)))
+        got = oracle.results(partial(linear, backend="cpu"), {"x": x.to(dtype), "weight": weight.to(dtype)}, grad)
+        expected = {"out": x @ weight.T, "x": grad @ weight, "weight": grad.T @ x}
+        assert all(torch.equal(got[name].long(), value) for name, value in expected.items()), (dtype, size, axis)
 
 
 def test_interleaved_gates_and_fp32_weights_under_autocast_match_the_oracle(dtypes):

@@ -31,7 +31,7 @@ class Isa:
 AVX512_BF16 = Isa("avx512-bf16", ("avx512bf16", "avx512bw"), 16, 12, 2, "llvm.x86.avx512bf16.dpbf16ps.512")
 AVX512 = Isa("avx512", ("avx512f", "avx512bw"), 16, 12, 2)
 AVX2 = Isa("avx2", ("avx2", "fma", "f16c"), 8, 6, 2)
-NEON = Isa("neon", ("neon",), 4, 6, 4)
+NEON = Isa("neon", ("neon",), 4, 9, 2)  # LLVM spills from 24 sums
 
 BY_PREFERENCE = (AVX512_BF16, AVX512, AVX2, NEON)
 

@@ -71,6 +71,8 @@ def lines_or_zeros(code: Code, matrix: Matrix, numbers: Iterable[Int], stop: Int
 
 @emitted
 def _convert(code: Code, target: Matrix, source: Matrix, lines: Int, length: Int) -> None:
+    # Inlined into `pack`, LLVM 22 loses the loop over whole vectors when a word holds a pair.
+    code.builder.function.attributes.add("noinline")
     for number in code.range(lines):
         to, start = line(code, target, number), line(code, source, number)
         for offset, count in code.vectors(length):

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-TASK_ROWS = 384
+TASK_ROWS = 396  # a multiple of the height of every tile
 TASK_COLUMNS = 1024
 """The most that one task computes. Packing an operand is paid once per task, so larger tasks waste less."""
 
