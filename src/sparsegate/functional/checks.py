@@ -10,14 +10,19 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:
-    """The dtype that torch's linear would compute and answer in, autocast included."""
+    """The dtype that torch's linear would compute and answer in, autocast included.
+
+    Unlike it, fp32 activations may meet narrower weights: what lies between the products then stays in fp32.
+    """
     if torch.autograd.forward_ad._current_level >= 0:  # torch would give a registered operator a tangent of zero
         raise NotImplementedError("sparsegate's operators differentiate in reverse mode only; use vjp or backward.")
     device = x.device.type
     lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     dtype = lowered if lowered and x.dtype != torch.float64 else x.dtype
     for name, weight in weights.items():
-        if weight.dtype != x.dtype and (not lowered or torch.float64 in (x.dtype, weight.dtype)):
+        if weight.dtype != x.dtype and (
+            torch.float64 in (x.dtype, weight.dtype) or not (lowered or x.dtype == torch.float32)
+        ):
             raise TypeError(f"x is {x.dtype} but {name} is {weight.dtype}; cast one of them, or use autocast.")
     return dtype
 

@@ -36,7 +36,7 @@ def suits_torch_linear(x: torch.Tensor, weight: torch.Tensor) -> bool:
     """Whether a dense product is better left to torch: off the CPU, or in fp32 and too small to repay a call."""
     if x.device.type != "cpu":
         return True
-    if x.dtype != torch.float32 or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+    if not x.dtype == weight.dtype == torch.float32 or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
         return False
     return min(weight.shape) < 256 and (min(weight.shape) < 128 or x.numel() * len(weight) < 1 << 27)
 

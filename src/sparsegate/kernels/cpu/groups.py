@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.cpu import epilogues, isa, memory, pairs, tasks, workspace
+from sparsegate.kernels.cpu.emit import BFLOAT16
 from sparsegate.kernels.cpu.epilogues import Buffers
 from sparsegate.kernels.cpu.matrix import ABSENT, BY_ROW
 from sparsegate.kernels.cpu.runtime import address_of
@@ -25,7 +26,7 @@ class CpuGroups(Groups):
 
     def __init__(self, tokens: int, choices: int, experts: int, rows: int, dtype: torch.dtype) -> None:
         self.tokens, self.choices, self.experts, self.rows, self.dtype = tokens, choices, experts, rows, dtype
-        self.isa, self.product_isa = isa.widest(), isa.for_products(dtype)
+        self.isa = isa.widest()
         self.offsets = array("q", bytes(8 * (experts + 2)))
         self.held: list[Tensor] = []
 
@@ -134,7 +135,8 @@ class CpuGroups(Groups):
             *out,
             *epilogue,
         )
-        tasks.products.run(self.product_isa, job, threads)
+        rounded = terms[0][len(ABSENT) + 1] == BFLOAT16  # bf16 weights round what they multiply
+        tasks.products.run(isa.for_products(torch.bfloat16 if rounded else self.dtype), job, threads)
         self.held.clear()
 
     def _terms(self, terms: Sequence[Term]) -> list[Fields]:
