@@ -1,5 +1,6 @@
 """What this machine can do at best: multiply-adds from registers, and reads from memory, on torch's threads."""
 
+import time
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
@@ -55,7 +56,10 @@ def read(pointer: Sequence[Job]) -> None:
 
 def _best_seconds(kernel, target, buffer, size):
     job = Job(0, 0, buffer.data_ptr(), size)
-    return min(seconds(lambda: kernel.run(target, job, torch.get_num_threads())) for _ in range(12))
+    deadline, times = time.perf_counter() + 2, []  # a scheduler can take a second to spread new threads
+    while time.perf_counter() < deadline:
+        times.append(seconds(lambda: kernel.run(target, job, torch.get_num_threads())))
+    return min(times)
 
 
 @cache

@@ -1,5 +1,6 @@
 """The experts op and the pure losses: functions of tensors, with no state."""
 
+from sparsegate.functional.embedding import embedding
 from sparsegate.functional.losses import (
     balance_loss,
     competitive_loss,
@@ -12,6 +13,7 @@ from sparsegate.functional.products import experts, grouped_linear, linear
 from sparsegate.functional.rowwise import linear_cross_entropy, rms_norm, rotary
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import choose_backend, has_fast_bfloat16
+from sparsegate.kernels.quantization import dequantize, is_quantized, quantize, quantized_shape
 
 __all__ = [
     "Activation",
@@ -19,13 +21,18 @@ __all__ = [
     "choose_backend",
     "competitive_loss",
     "cv_squared",
+    "dequantize",
     "device_loss",
+    "embedding",
     "experts",
     "grouped_linear",
     "has_fast_bfloat16",
     "importance_loss",
+    "is_quantized",
     "linear",
     "linear_cross_entropy",
+    "quantize",
+    "quantized_shape",
     "rms_norm",
     "rotary",
     "z_loss",

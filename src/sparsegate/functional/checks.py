@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.flow import Projection
+from sparsegate.kernels.quantization import BITS, is_quantized, shape_of
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_WEIGHTS = (*_FLOATS, *BITS)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:
@@ -20,22 +22,31 @@ def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:
     lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     dtype = lowered if lowered and x.dtype != torch.float64 else x.dtype
     for name, weight in weights.items():
-        if weight.dtype != x.dtype and (
-            torch.float64 in (x.dtype, weight.dtype) or not (lowered or x.dtype == torch.float32)
+        if (
+            weight.dtype != x.dtype
+            and not is_quantized(weight)
+            and (torch.float64 in (x.dtype, weight.dtype) or not (lowered or x.dtype == torch.float32))
         ):
             raise TypeError(f"x is {x.dtype} but {name} is {weight.dtype}; cast one of them, or use autocast.")
     return dtype
 
 
-def check(name: str, tensor: Tensor, legend: str, shape: tuple[int | None, ...], x: Tensor, ids: bool = False) -> None:
-    """Require a dense tensor of floats (or `ids`) on x's device, of a shape in which None stands for any size."""
-    actual = tensor.shape
+def check(
+    name: str,
+    tensor: Tensor,
+    legend: str,
+    shape: tuple[int | None, ...],
+    x: Tensor,
+    allowed: tuple[torch.dtype, ...] = _FLOATS,
+) -> None:
+    """Require a dense tensor on x's device, of a shape in which None stands for any size."""
+    actual = shape_of(tensor) if allowed is _WEIGHTS else tensor.shape
     if actual != shape and (
         len(actual) != len(shape) or any(size is not None and size != got for size, got in zip(shape, actual))  # noqa: B905
     ):
         sizes = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(actual)}, but must be {legend} = [{sizes}].")
-    if tensor.dtype not in (allowed := _INTEGERS if ids else _FLOATS):
+    if tensor.dtype not in allowed:
         raise TypeError(f"{name} is {tensor.dtype}; cast it to one of {', '.join(map(str, allowed))}.")
     if tensor.dtype == torch.float64 != x.dtype and name != "weights":
         raise TypeError(f"{name} is torch.float64 but x is {x.dtype}; cast one of them.")
@@ -47,13 +58,13 @@ def check(name: str, tensor: Tensor, legend: str, shape: tuple[int | None, ...],
 
 def check_routes(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
     check("x", x, "[T, D]", (None, None), x)
-    check("expert_ids", expert_ids, "[T, K]", (x.shape[0], None), x, ids=True)
+    check("expert_ids", expert_ids, "[T, K]", (x.shape[0], None), x, INTEGERS)
     check("weights", weights, "[T, K]", expert_ids.shape, x)
 
 
 def check_projection(name: str, layer: Projection, legend: str, shape: tuple[int | None, ...], x: Tensor) -> None:
-    check(name, layer.weight, legend, shape, x)
-    experts, outputs, inputs = layer.weight.shape
+    check(name, layer.weight, legend, shape, x, _WEIGHTS)
+    experts, outputs, inputs = shape_of(layer.weight)
     if experts == 0:
         raise ValueError(f"{name} holds no experts; its first dimension must be at least 1.")
     if layer.bias is not None:

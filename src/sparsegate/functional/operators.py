@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegate.functional.checks import check, check_projection, check_routes
+from sparsegate.functional.checks import INTEGERS, check, check_projection, check_routes
 from sparsegate.kernels import flow
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import groups_class
 from sparsegate.kernels.flow import Projection
 from sparsegate.kernels.groups import Groups, Rows
+from sparsegate.kernels.quantization import shape_of
 
 _LIBRARY = torch.library.Library("sparsegate", "DEF")
 
@@ -73,10 +74,10 @@ class _Experts:
         up, down, activation = Projection(*arguments[:4]), Projection(*arguments[4:8]), Activation.from_key(key)
         check_experts(x, self.expert_ids, weights, up, down)
         self.num_experts, self.width, _ = up.weight.shape
-        if self.width != activation.inputs * down.weight.shape[2]:
+        if self.width != activation.inputs * (hidden := shape_of(down.weight)[2]):
             raise ValueError(
-                f"up has shape {list(up.weight.shape)} and down {list(down.weight.shape)}, so F = "
-                f"{down.weight.shape[2]}; with {'a' if activation.gated else 'no'} gate in the activation, "
+                f"up has shape {list(shape_of(up.weight))} and down {list(shape_of(down.weight))}, so F = "
+                f"{hidden}; with {'a' if activation.gated else 'no'} gate in the activation, "
                 f"up must be [E, {'2F' if activation.gated else 'F'}, D]."
             )
         self.inputs = x, weights, up, down, activation
@@ -146,7 +147,7 @@ class _Linear:
         check("x", x, "[T, D]", (None, None), x)
         check_projection("weight", self.layer, "[E, N, D]", (None if self.routed else 1, None, x.shape[1]), x)
         if self.routed:
-            check("expert_ids", self.expert_ids, "[T, 1]", (x.shape[0], 1), x, ids=True)
+            check("expert_ids", self.expert_ids, "[T, 1]", (x.shape[0], 1), x, INTEGERS)
         self.shape = x.shape[0], self.layer.weight.shape[1]
 
     def groups(self) -> Groups:
@@ -174,7 +175,7 @@ def _linear_backward(wanted: list[bool], grad: Tensor, x: Tensor, *arguments: An
     call = _Linear(x, *arguments)
     check("grad", grad, "[T, N]", call.shape, x)
     groups = call.groups()
-    back = call.layer.transposed().terms(groups, Rows(grad, call.routed))
+    back = call.layer.transposed(groups).terms(groups, Rows(grad, call.routed))
     d_x = call.to_tokens(groups, groups.product(back, None, x.dtype)) if wanted[0] else None
     d_layer = call.layer.gradients(groups, back, Rows(x, call.routed), x.new_ones(len(x)), wanted[1:])
     return [each for each in (d_x, *d_layer) if each is not None]

@@ -33,6 +33,7 @@ def experts(
         out[t] = sum over k of weights[t, k] * (down[e] @ activation(up[e] @ x[t] + up_bias[e]) + down_bias[e])
 
     with e = expert_ids[t, k]. Weights are read in place through their strides, so `stack.mT` serves a transposed one.
+    `up` and `down` may be results of `quantize`.
 
     Args:
         x: [T, D].
@@ -104,7 +105,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
     """`torch.nn.functional.linear` for x [..., D], weight [N, D] and bias [N], as a layer of one expert."""
     if x.dim() == 0 or weight.dim() != 2:
         raise ValueError(f"x has shape {list(x.shape)} and weight {list(weight.shape)}; give [..., D] and [N, D].")
-    if backend == "torch" or (backend == "auto" and suits_torch_linear(x, weight)):
+    if (backend == "torch" or (backend == "auto" and suits_torch_linear(x, weight))) and (
+        weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype)
+    ):
         return torch.nn.functional.linear(x, weight, bias)
     layer = Projection(weight[None], None if bias is None else bias[None])
     rows = x[None] if x.dim() == 1 else x.flatten(0, -2)

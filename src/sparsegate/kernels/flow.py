@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.groups import Groups, Rows, Term
+from sparsegate.kernels.quantization import is_quantized
 
 
 class Projection(NamedTuple):
@@ -19,15 +20,17 @@ class Projection(NamedTuple):
 
     def terms(self, groups: Groups, rows: Rows) -> list[Term]:
         """The terms whose sum is the layer's output, less the bias."""
+        weight = groups.decode(self.weight) if is_quantized(self.weight) and not groups.reads_codes else self.weight
         if self.lora_a is None or self.lora_b is None:
-            return [(rows, self.weight)]
-        return [(rows, self.weight), (_thin(groups, rows, self.lora_a), self.lora_b)]
+            return [(rows, weight)]
+        return [(rows, weight), (_thin(groups, rows, self.lora_a), self.lora_b)]
 
-    def transposed(self) -> "Projection":
-        """The map from the output's gradient to the input's."""
+    def transposed(self, groups: Groups) -> "Projection":
+        """The map from the output's gradient to the input's. Codes serve a sum along their rows only."""
+        weight = groups.decode(self.weight) if is_quantized(self.weight) else self.weight
         if self.lora_a is None or self.lora_b is None:
-            return Projection(self.weight.mT)
-        return Projection(self.weight.mT, None, self.lora_b.mT, self.lora_a.mT)
+            return Projection(weight.mT)
+        return Projection(weight.mT, None, self.lora_b.mT, self.lora_a.mT)
 
     def gradients(
         self, groups: Groups, back: Sequence[Term], inputs: Rows, bias_input: Tensor, wanted: Sequence[bool]
@@ -35,7 +38,7 @@ class Projection(NamedTuple):
         """The gradient of each wanted field.
 
         Args:
-            back: the terms of `transposed()`, whose rows are the gradients of the output and of x A'.
+            back: the terms of `transposed`, whose rows are the gradients of the output and of x A'.
             inputs: the layer's input.
             bias_input: [R], what multiplied the bias.
         """
@@ -73,7 +76,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The output [T, D] and, if `keep`, the pre-activations: all that `backward` needs beyond the inputs."""
     hidden, pre = groups.activate(up.terms(groups, Rows(x, by_token=True)), up.bias, activation, keep)
-    outputs = groups.product(down.terms(groups, Rows(hidden)), down.bias, groups.sum_dtype)
+    outputs = groups.product(down.terms(groups, Rows(hidden)), down.bias, groups.addend_dtype)
     return groups.combine(outputs, weights, groups.dtype), pre
 
 
@@ -95,7 +98,7 @@ def backward(
     """
     grad_rows = Rows(grad, by_token=True)
     row_weights = groups.to_rows(weights).to(groups.sum_dtype)
-    back = down.transposed().terms(groups, grad_rows)
+    back = down.transposed(groups).terms(groups, grad_rows)
     d_pre, weighted, d_row_weights = groups.activate_backward(back, pre, activation, row_weights)
     d_down = down.gradients(groups, back, Rows(weighted), row_weights, wanted[6:])
     del weighted
@@ -105,8 +108,8 @@ def backward(
         if down.bias is not None:
             d_row_weights += groups.product([(grad_rows, down.bias[:, None])], None, groups.sum_dtype)[:, 0]
         d_weights = groups.to_pairs(d_row_weights).to(weights.dtype)
-    back = up.transposed().terms(groups, Rows(d_pre))
+    back = up.transposed(groups).terms(groups, Rows(d_pre))
     if wanted[0]:
-        d_x = groups.combine(groups.product(back, None, groups.sum_dtype), None, x.dtype)
+        d_x = groups.combine(groups.product(back, None, groups.addend_dtype), None, x.dtype)
     d_up = up.gradients(groups, back, Rows(x, by_token=True), row_weights.new_ones(len(row_weights)), wanted[2:6])
     return [d_x, d_weights, *d_up, *d_down]

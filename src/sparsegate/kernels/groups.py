@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
+from sparsegate.kernels.quantization import dequantize
 
 
 class Rows(NamedTuple):
@@ -37,6 +38,7 @@ class Groups(ABC):
     dtype: torch.dtype
     pair_of_row: Tensor
     row_of_pair: Tensor
+    reads_codes = False  # whether a term may hold a quantised stack
 
     @classmethod
     @abstractmethod
@@ -79,6 +81,15 @@ class Groups(ABC):
     @property
     def sum_dtype(self) -> torch.dtype:
         return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    @property
+    def addend_dtype(self) -> torch.dtype:
+        """The precision of the rows that `combine` sums. On a GPU, writing them wide would cost too much traffic."""
+        return self.sum_dtype
+
+    def decode(self, stack: Tensor) -> Tensor:
+        """A quantised stack, as floats."""
+        return dequantize(stack)
 
     def to_rows(self, values: Tensor) -> Tensor:
         """[T, K] -> [R]."""
