@@ -15,7 +15,11 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def load(
-    folder_or_hub_id: str | PathLike[str], dtype: torch.dtype | str | None = None, *, device: str = "cpu"
+    folder_or_hub_id: str | PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    quantize: str | None = None,
+    *,
+    device: str = "cpu",
 ) -> LanguageModel:
     """Load a language model, in eval mode. No pickle and no remote code is run.
 
@@ -24,6 +28,8 @@ def load(
         dtype: a torch dtype or its name. By default, the one that the weights are stored in.
         device: "cpu", "cuda", "cuda:1" and so on, or "auto" for the accelerator if there is one.
     """
+    if quantize is not None:
+        raise ValueError(f"quantize={quantize!r} is not available; leave it out.")
     name, dtype, place = fspath(folder_or_hub_id), _dtype(dtype), choose_device(device)
     is_local = Path(name).exists()
     folder = Path(name) if is_local else _download(name, [CONFIG_FILE, ADAPTER_FILE])

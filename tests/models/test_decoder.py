@@ -127,7 +127,7 @@ def test_loading_in_bfloat16_keeps_routing_biases_exact(make_decoder, tmp_path):
     bias = model.blocks[0].feed_forward.router.bias.normal_()
     model.save(tmp_path)
     loaded = sg.load(tmp_path, "bfloat16")
-    assert loaded(torch.tensor([[1, 2]])).dtype == torch.bfloat16
+    assert (loaded.embedding.dtype, loaded(torch.tensor([[1, 2]])).dtype) == (torch.bfloat16, torch.float32)
     assert torch.equal(loaded.blocks[0].feed_forward.router.bias, bias)
 
 

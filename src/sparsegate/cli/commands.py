@@ -2,13 +2,13 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-if TYPE_CHECKING:
-    from sparsegate.models import LanguageModel
+from sparsegate.cli.arguments import Device, Dtype, Json, Model, Quantize, Seed
+from sparsegate.cli.generate import generate
 
 app = typer.Typer(
     help="Train, run and compare Mixture-of-Experts language models.",
@@ -21,22 +21,17 @@ app = typer.Typer(
 
 _DATA_HELP = "Text files, folders or JSON Lines."
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a model folder or a hub id.")]
 TrainingData = Annotated[
     list[Path] | None, Argument(metavar="DATA", help=f"{_DATA_HELP} Without any, Python's standard library.")
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the results.")]
 Size = Annotated[str | None, Option(metavar="NAME", help="tiny (the default), small, base or large.")]
 Steps = Annotated[int | None, Option(metavar="N", help="Optimiser steps.")]
-Seed = Annotated[int | None, Option(metavar="S", help="The same seed gives the same result.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings. Options override it.")]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, as in --set moe.top_k=2. Repeatable.")
 ]
 Resume = Annotated[bool, Option("--resume", help="Continue from the last checkpoint in DIR, if there is one.")]
-Dtype = Annotated[str | None, Option(metavar="T", help="float32, bfloat16 or float16. By default, as stored.")]
-Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:1, ...")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
 @app.command()
@@ -94,27 +89,7 @@ def compare(
     display.show_json(asdict(result)) if json else display.show_comparison(result)
 
 
-@app.command()
-def generate(
-    model: Model,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue, or a message to a chat model.")],
-    max_tokens: Annotated[int, Option(metavar="N", help="Stop after this many new tokens.")] = 128,
-    temperature: Annotated[float, Option(metavar="X", help="0 takes the likeliest token.")] = 0.8,
-    top_p: Annotated[float, Option(metavar="X", help="Sample among the tokens that hold this probability.")] = 0.95,
-    seed: Seed = None,
-    chat: Annotated[bool | None, Option(help="By default, chat if the model has a chat template.")] = None,
-    dtype: Dtype = None,
-    device: Device = "auto",
-    json: Json = False,
-) -> None:
-    """Continue a prompt, or answer it."""
-    from sparsegate.cli import display
-    from sparsegate.models import stream_text
-
-    with display.notes():
-        loaded = _load(model, dtype, device)
-        pieces = stream_text(loaded, prompt, max_tokens, temperature, top_p=top_p, seed=seed, chat=chat)
-        display.show_stream(pieces, json=json)
+app.command()(generate)
 
 
 @app.command("eval")
@@ -126,15 +101,17 @@ def evaluate(
     ] = None,
     windows: Annotated[int | None, Option(metavar="N", help="Score only the first N windows.")] = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = "auto",
     json: Json = False,
 ) -> None:
     """Measure a model's loss on text."""
     from sparsegate import training
     from sparsegate.cli import display
+    from sparsegate.loading import load
 
     with display.notes():
-        loaded = _load(model, dtype, device)
+        loaded = load(model, dtype, quantize, device=device)
         with display.scoring_progress() as on_batch:
             result = training.evaluate(loaded, data, context, windows, on_batch)
     display.show_json(asdict(result)) if json else display.show_evaluation(result)
@@ -146,9 +123,3 @@ def _settings(config: Path | None, assignments: list[str] | None, **options: Any
     return read_settings(config, assignments or []) | {
         key: value for key, value in options.items() if value is not None
     }
-
-
-def _load(model: str, dtype: str | None, device: str) -> "LanguageModel":
-    from sparsegate.loading import load
-
-    return load(model, dtype, device=device)

@@ -6,7 +6,7 @@ import math
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,7 @@ def _console(*, stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def _write(text: str) -> None:
+def write(text: str) -> None:
     """Write to stdout, also where its encoding lacks some of the characters."""
     sys.stdout.write(printable(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     sys.stdout.flush()
@@ -97,29 +97,15 @@ def show_json(result: dict[str, Any]) -> None:
     print(json.dumps(result))
 
 
-def show_stream(pieces: Iterable[str], *, json: bool) -> None:
-    start, seen = time.perf_counter(), []
-    for piece in pieces:
-        seen.append(piece)
-        if not json:
-            _write(piece)
-    speed = len(seen) / (time.perf_counter() - start)
-    if json:
-        show_json({"text": "".join(seen), "tokens": len(seen), "tokens_per_second": speed})
-    else:
-        _write("\n")
-        print(f"{len(seen)} tokens, {speed:,.1f} tokens/s", file=sys.stderr)
-
-
 def show_evaluation(result: "Evaluation") -> None:
-    _write(
+    write(
         f"loss {result.loss:.4f}  perplexity {result.perplexity:,.2f}  "
         f"bits per byte {result.bits_per_byte:.4f}  tokens {result.tokens:,}\n"
     )
 
 
 def show_run(result: "RunResult") -> None:
-    _write(
+    write(
         f"A sample:\n\n{result.sample}\n\n"
         f"{result.steps:,} steps  train loss {result.train_loss:.3f}  valid loss {result.valid_loss:.3f}  "
         f"{result.tokens_per_second:,.0f} tokens/s on the {result.backend} backend\n"
@@ -150,4 +136,4 @@ def show_comparison(result: "Comparison") -> None:
     # Rich would cut digits off to fit a narrow window.
     console.width = 200
     console.print(table)
-    _write(f"Plot: {result.plot}\n")
+    write(f"Plot: {result.plot}\n")

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparsegate import functional
 from sparsegate.models.config import DecoderConfig
+from sparsegate.models.norm import RMSNorm
 
 
 class Rotation(NamedTuple):
@@ -53,14 +54,24 @@ class Attention(nn.Module):
         self.heads, self.kv_heads, self.head_dim = config.num_heads, config.num_kv_heads, config.head_dim
         self.qkv = nn.Parameter(torch.empty((self.heads + 2 * self.kv_heads) * self.head_dim, config.d_model))
         self.out = nn.Parameter(torch.empty(config.d_model, self.heads * self.head_dim))
+        self.qkv_bias = nn.Parameter(torch.empty(len(self.qkv))) if config.qkv_bias else None
+        self.scale, self.qk_norm = config.attention_scale, config.qk_norm
+        if self.qk_norm:
+            queries, keys = (self.heads, self.kv_heads) if self.qk_norm == "all" else (1, 1)
+            self.query_norm = RMSNorm(queries * self.head_dim, config.norm_eps)
+            self.key_norm = RMSNorm(keys * self.head_dim, config.norm_eps)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         for weight in (self.qkv, self.out):
             nn.init.normal_(weight, std=math.sqrt(0.3 / weight.shape[1]))
+        if self.qkv_bias is not None:
+            nn.init.zeros_(self.qkv_bias)
 
     def forward(self, x: Tensor, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
-        heads = functional.linear(x, self.qkv).unflatten(-1, (-1, self.head_dim))
+        heads = functional.linear(x, self.qkv, self.qkv_bias).unflatten(-1, (-1, self.head_dim))
+        if self.qk_norm:
+            heads = self._normalized(heads)
         heads = functional.rotary(heads, *rotation, self.heads + self.kv_heads)
         queries, keys, values = (t.transpose(1, 2) for t in heads.split([self.heads, self.kv_heads, self.kv_heads], 2))
 
@@ -72,6 +83,15 @@ class Attention(nn.Module):
             # is_causal aligns the first query with the first key, which is wrong after cached tokens.
             visible = torch.ones(length, past + length, dtype=torch.bool, device=x.device).tril(past)
         mixed = scaled_dot_product_attention(
-            queries, keys, values, visible, is_causal=not past, enable_gqa=self.heads != self.kv_heads
+            queries, keys, values, visible, is_causal=not past, scale=self.scale, enable_gqa=self.heads != self.kv_heads
         )
         return functional.linear(mixed.transpose(1, 2).flatten(2), self.out)
+
+    def _normalized(self, heads: Tensor) -> Tensor:
+        """Norm the queries and the keys among heads [B, L, H, head_dim], in spans as wide as each norm."""
+        *parts, values = heads.split([self.heads, self.kv_heads, self.kv_heads], 2)
+        normed = (
+            norm(part.reshape(-1, len(norm.weight))).view(part.shape)
+            for norm, part in zip((self.query_norm, self.key_norm), parts, strict=True)
+        )
+        return torch.cat([*normed, values], 2)

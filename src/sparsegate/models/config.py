@@ -1,6 +1,6 @@
 """The description of a decoder, which is also its folder's config.json."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -18,6 +18,11 @@ class DecoderConfig(BaseModel):
         d_ff: the hidden width of a dense SwiGLU block.
         moe: the sparse block. Without one, every layer is dense.
         dense_layers: the layers, counted from 0, that stay dense although there is a `moe`.
+        qk_norm: an RMSNorm on queries and on keys, over each "head" (Qwen3) or over "all" heads at once (OLMoE).
+        embedding_scale: multiplies the embeddings. This and the other three scales are Granite's.
+        attention_scale: multiplies attention scores, in place of 1 / sqrt(head_dim).
+        residual_scale: multiplies what each attention and feed-forward block adds.
+        logit_divisor: divides the logits.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -36,6 +41,12 @@ class DecoderConfig(BaseModel):
     rope_theta: PositiveFloat = 10_000.0
     norm_eps: PositiveFloat = 1e-5
     tie_embeddings: bool = False
+    qkv_bias: bool = False
+    qk_norm: Literal["head", "all"] | None = None
+    embedding_scale: PositiveFloat = 1.0
+    attention_scale: PositiveFloat | None = None
+    residual_scale: PositiveFloat = 1.0
+    logit_divisor: PositiveFloat = 1.0
 
     def sparse_block(self, layer: int) -> MoEConfig | None:
         """Describe a layer's feed-forward block, if it is an MoE."""
@@ -53,6 +64,8 @@ class DecoderConfig(BaseModel):
     def _count(self, which: str) -> int:
         width = self.d_model
         attention = 2 * width * self.head_dim * (self.num_heads + self.num_kv_heads)
+        attention += self.qkv_bias * self.head_dim * (self.num_heads + 2 * self.num_kv_heads)
+        attention += self.head_dim * {None: 0, "head": 2, "all": self.num_heads + self.num_kv_heads}[self.qk_norm]
         blocks = map(self.sparse_block, range(self.num_layers))
         feed_forward = sum(getattr(moe, which) if moe else 3 * width * self.d_ff for moe in blocks)
         embeddings = self.vocab_size * width * (1 if self.tie_embeddings else 2)

@@ -1,6 +1,7 @@
 """A decoder-only language model with MoE or dense feed-forward blocks."""
 
 import math
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -13,20 +14,15 @@ from sparsegate.layers import Experts, MoE, MoEConfig
 from sparsegate.models import generation
 from sparsegate.models.attention import Attention, KeyValueCache, Rotation
 from sparsegate.models.config import DecoderConfig
+from sparsegate.models.norm import RMSNorm
 from sparsegate.models.storage import read_description, read_tensors, staged, write_tensors
 from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
+from sparsegate.models.weights import assign_weights, without_weights
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 
 Cache = list[KeyValueCache]
-
-
-class RMSNorm(nn.RMSNorm):
-    eps: float
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.weight, self.eps)
 
 
 class DenseFeedForward(Experts):
@@ -50,12 +46,13 @@ class Block(nn.Module):
         self.attention = Attention(config)
         self.feed_forward_norm = RMSNorm(config.d_model, config.norm_eps)
         self.feed_forward = MoE.from_config(moe) if moe else DenseFeedForward(config)
+        self.residual_scale = config.residual_scale
 
     def forward(
         self, x: Tensor, ids: Tensor, mask: Tensor | None, rotation: Rotation, cache: KeyValueCache | None
     ) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), rotation, cache)
-        return x + self.feed_forward(self.feed_forward_norm(x), mask, ids)
+        x = x.add(self.attention(self.attention_norm(x), rotation, cache), alpha=self.residual_scale)
+        return x.add(self.feed_forward(self.feed_forward_norm(x), mask, ids), alpha=self.residual_scale)
 
 
 class Decoder(nn.Module):
@@ -122,12 +119,16 @@ class Decoder(nn.Module):
         config = read_description(folder / CONFIG_FILE, DecoderConfig)
         tokenizer = Tokenizer.load(folder) if (folder / TOKENIZER_FILE).exists() else None
         weights, _ = read_tensors(folder / WEIGHTS_FILE)
-        with torch.device("meta"):
+        return cls.of_weights(config, weights, tokenizer, str(folder / WEIGHTS_FILE))
+
+    @classmethod
+    def of_weights(
+        cls, config: DecoderConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer | None, origin: str
+    ) -> Self:
+        """Build a model in eval mode around `weights`, with no copy. Integer ones are quantised, and frozen."""
+        with without_weights():
             model = cls(config, tokenizer)
-        wanted = {name: weight.shape for name, weight in model.state_dict().items()}
-        if unfit := wanted.items() ^ {name: weight.shape for name, weight in weights.items()}.items():
-            raise ValueError(f"{folder / WEIGHTS_FILE} does not fit the {CONFIG_FILE} beside it: see {min(unfit)[0]}.")
-        model.load_state_dict(weights, assign=True)
+        assign_weights(model, weights, origin)
         return model.eval()
 
     @property
@@ -139,7 +140,12 @@ class Decoder(nn.Module):
             raise ValueError(f"ids has shape {list(ids.shape)}; give [batch, length].")
         start = cache[0].length if cache else 0
         rotation = Rotation.at(torch.arange(start, start + ids.shape[1], device=ids.device), self.config)
-        x = nn.functional.embedding(ids, self.embedding)
+        x = functional.embedding(ids, self.embedding)
+        if x.is_cpu and x.itemsize < 4:  # a CPU widens 16-bit operands anyway, so rounding activations saves nothing
+            x = x.float()
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
         for layer, block in enumerate(self.blocks):
             x = block(x, ids, mask, rotation, cache[layer] if cache else None)
-        return self.norm(x)
+        x = self.norm(x)
+        return x if self.config.logit_divisor == 1 else x / self.config.logit_divisor
