@@ -73,7 +73,8 @@ def test_the_largest_sums_do_not_overflow(kind, rows):
     codes = functional.quantize(weight, kind)
     codes.view(torch.uint8)[:, :-2] = 255
     x = weight[:1].repeat(rows, 1)
-    assert error(functional.linear(x, codes), x @ functional.dequantize(codes).T) < 1e-2
+    # The inputs' bytes are then all 33 or 34, and round the same way by up to a half.
+    assert error(functional.linear(x, codes), x @ functional.dequantize(codes).T) < 0.5 / 33
 
 
 @pytest.mark.parametrize("rows", [3, 40])

@@ -3,12 +3,31 @@
 import torch
 from torch import Tensor
 
+from sparsegate.functional.checks import INTEGERS
+from sparsegate.kernels.backends import choose_backend
 from sparsegate.kernels.quantization import dequantize, is_quantized
 
 
 def embedding(ids: Tensor, weight: Tensor) -> Tensor:
     """The rows `ids` [...] of weight [V, D]. A quantised weight gives fp32, and so does a 16-bit one on a CPU."""
+    if _can_fuse(ids, weight):
+        from sparsegate.kernels.cpu import codes
+
+        return codes.lookup(ids, weight)
     rows = torch.nn.functional.embedding(ids, weight)
     if is_quantized(weight):
         return dequantize(rows)
     return rows.float() if weight.device.type == "cpu" and weight.itemsize == 2 else rows
+
+
+def _can_fuse(ids: Tensor, weight: Tensor) -> bool:
+    return (
+        not (torch.compiler.is_compiling() or (weight.requires_grad and torch.is_grad_enabled()))
+        and type(ids) is Tensor
+        and type(weight) in (Tensor, torch.nn.Parameter)
+        and ids.dtype in INTEGERS
+        and ids.device == weight.device
+        and weight.dim() == 2
+        and weight.numel() > 0
+        and choose_backend("auto", weight.device, torch.float32 if is_quantized(weight) else weight.dtype) == "cpu"
+    )

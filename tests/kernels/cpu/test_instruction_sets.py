@@ -17,10 +17,12 @@ import llvmlite.binding as llvm
 import numba
 import pytest
 import torch
+from llvmlite import ir
 
-from sparsegate.functional import Activation, linear
-from sparsegate.kernels.cpu import epilogues, isa, pairs, tasks
+from sparsegate.functional import Activation, linear, quantize
+from sparsegate.kernels.cpu import epilogues, integers, isa, pairs, tasks
 from sparsegate.kernels.cpu.emit import Code
+from sparsegate.kernels.cpu.lanes import I64, Int
 from sparsegate.kernels.cpu.runtime import Variant
 from tests.functional import cases, oracle
 
@@ -77,35 +79,79 @@ def test_interleaved_gates_and_fp32_weights_under_autocast_match_the_oracle(dtyp
         )
 
 
+def add_bytes_one_by_one(code, total, codes, values):
+    builder, (sums, constant) = code.builder, total.bits()
+
+    def byte(words, place, signed):
+        top = builder.shl(words.bits()[0], constant(24 - 8 * place))
+        return (builder.ashr if signed else builder.lshr)(top, constant(24))
+
+    for place in range(4):
+        sums = builder.add(sums, builder.mul(byte(codes, place, code.isa.quads.signed), byte(values, place, True)))
+    return total.like(sums)
+
+
+@pytest.mark.parametrize("name", ["avx512-vnni", "neon-dot"])
+def test_quantised_products_agree_with_this_processors_own(name, monkeypatch):
+    problems = [
+        (torch.randn(rows, width), quantize(torch.randn(75, width), kind))
+        for rows, width, kind in itertools.product((1, 5, 29), (96, 1184), ("int8", "int4"))
+    ]
+    expected = [linear(*problem) for problem in problems]
+    chosen = next(each for each in isa.FOR_CODES if each.name == name)
+    monkeypatch.setattr(isa, "for_codes", lambda: dataclasses.replace(chosen, name=f"emulated-{name}"))
+    monkeypatch.setattr(integers, "add_quads", add_bytes_one_by_one)
+    for problem, wanted in zip(problems, expected, strict=True):
+        assert (linear(*problem) - wanted).norm() <= 1e-5 * wanted.norm()
+
+
 @on_x86
-def test_the_avx512_bf16_kernel_compiles_to_its_instruction(tmp_path):
+@pytest.mark.parametrize(
+    ("choice", "target", "instruction", "words"),
+    [
+        ("for_products(torch.bfloat16)", isa.AVX512_BF16, "vdpbf16ps", 16),
+        ("for_codes()", isa.FOR_CODES[0], "vpdpbusd", 1),
+    ],
+    ids=["bf16", "vnni"],
+)
+def test_the_avx512_kernels_compile_to_their_instructions(tmp_path, choice, target, instruction, words):
     program = (
         "import torch; from sparsegate.kernels.cpu import isa, tasks;"
-        "print(tasks.products.compiled(isa.for_products(torch.bfloat16))._library.get_asm_str())"
+        f"print(tasks.products.compiled(isa.{choice})._library.get_asm_str())"
     )
-    features = ",".join(f"+{name}" for name in (*isa.AVX512_BF16.features, *isa.AVX512.features, *isa.AVX2.features))
-    target = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", program], env=os.environ | target, capture_output=True, text=True)
+    features = ",".join(f"+{name}" for name in (*target.features, *isa.AVX512.features, *isa.AVX2.features))
+    machine = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | machine, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert_tile_stays_in_registers(done.stdout, "vdpbf16ps", r"%zmm.*\(%r[sb]p\)|\(%r[sb]p\).*%zmm", isa.AVX512_BF16)
+    assert_tile_stays_in_registers(done.stdout, instruction, r"\(%r[sb]p\).*%zmm|%zmm.*\(%r[sb]p\)", target, words)
 
 
 def test_the_neon_kernels_compile_for_arm():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(features="+neon")
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(features="+neon,+dotprod")
 
-    def assemble(kernel, activation=None):
-        compiled = numba.cfunc(kernel.signature(Variant(isa.NEON, activation)), error_model="numpy", _nrt=False)
-        source = compiled(kernel.function).inspect_llvm()
-        return machine.emit_assembly(llvm.parse_assembly(re.sub(r"^target .*$", "", source, flags=re.MULTILINE)))
+    def assemble(kernel, target=isa.NEON, activation=None):
+        compiled = numba.cfunc(kernel.signature(Variant(target, activation)), error_model="numpy", _nrt=False)
+        source = re.sub(r"^target .*$", "", compiled(kernel.function).inspect_llvm(), flags=re.MULTILINE)
+        return machine.emit_assembly(llvm.parse_assembly(source))
 
-    assert_tile_stays_in_registers(assemble(tasks.products), "fmla", r"q\d+, .*\[sp", isa.NEON)
+    assert_tile_stays_in_registers(assemble(tasks.products), "fmla", r"q\d+, .*\[sp", isa.NEON, 4)
     assert "fmla" in assemble(pairs.combine)
-    assert "fmla" in assemble(epilogues.backward, Activation())
+    assert "fmla" in assemble(epilogues.backward, activation=Activation())
+
+    # Numba would compile this one for the host too, which lacks the instruction.
+    module, target = ir.Module(), isa.FOR_CODES[-1]
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "quads")
+    code = Code(ir.IRBuilder(function.append_basic_block()), target, None)
+    at = Int(code.builder, function.args[0])
+    code.store(at, integers.add_quads(code, code.load(at), code.load(at + 16), code.load(at + 32)))
+    code.builder.ret_void()
+    assert "sdot" in machine.emit_assembly(llvm.parse_assembly(str(module)))
 
 
-def assert_tile_stays_in_registers(assembly, instruction, spill, target):
-    loop = max(re.split(r"^\S+:", assembly, flags=re.MULTILINE), key=lambda block: block.count(instruction))
-    assert loop.count(instruction) == target.lanes * target.rows * target.vectors
-    assert not re.search(spill, loop)
+def assert_tile_stays_in_registers(assembly, instruction, spill, target, words):
+    """Some loop holds the tile's products for so many words, and touches no vector on the stack."""
+    blocks = re.split(r"^\S+:", assembly, flags=re.MULTILINE)
+    loops = [block for block in blocks if block.count(instruction) == words * target.rows * target.vectors]
+    assert any(not re.search(spill, loop) for loop in loops)

@@ -176,6 +176,9 @@ class Code:
         """One word, in every lane."""
         return self._spread(self.builder.load(address.pointer(F32)))
 
+    def constant(self, values: Iterable[float]) -> Lanes:
+        return self.zeros.like(self.zeros.ir.type([float(value) for value in values]))
+
     def number(self, value: Int | int) -> Lanes:
         return self._spread(self.builder.sitofp(word(value), F32))
 
@@ -210,7 +213,7 @@ class Code:
         return first.shuffle(first, [0] * self.lanes)
 
     def _places(self) -> Lanes:
-        return self.zeros.like(self.zeros.ir.type([float(lane) for lane in range(self.lanes)]))
+        return self.constant(range(self.lanes))
 
     def _keep_rolled(self, loop: ir.Block) -> ir.MDValue:
         """A loop's metadata must begin with a reference to itself, which llvmlite has no call for."""

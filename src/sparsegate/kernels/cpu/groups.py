@@ -3,18 +3,20 @@
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
-from sparsegate.kernels.cpu import epilogues, isa, memory, pairs, tasks, workspace
-from sparsegate.kernels.cpu.emit import BFLOAT16
+from sparsegate.kernels.cpu import codes, epilogues, isa, memory, pairs, tasks, workspace
 from sparsegate.kernels.cpu.epilogues import Buffers
-from sparsegate.kernels.cpu.matrix import ABSENT, BY_ROW
+from sparsegate.kernels.cpu.isa import Isa
+from sparsegate.kernels.cpu.matrix import ABSENT, BY_ROW, ENCODED_BYTES
 from sparsegate.kernels.cpu.runtime import address_of
 from sparsegate.kernels.cpu.tensors import FORMAT_OF, Fields, address, contiguous, packed, threads_for
 from sparsegate.kernels.groups import Groups, Rows, Term, routing_error
+from sparsegate.kernels.quantization import GROUP, is_quantized
 
 _NO_TERM = (*ABSENT, *ABSENT, 0)
 
@@ -26,7 +28,7 @@ class CpuGroups(Groups):
 
     def __init__(self, tokens: int, choices: int, experts: int, rows: int, dtype: torch.dtype) -> None:
         self.tokens, self.choices, self.experts, self.rows, self.dtype = tokens, choices, experts, rows, dtype
-        self.isa = isa.widest()
+        self.isa, self.reads_codes = isa.widest(), isa.for_codes() is not None
         self.offsets = array("q", bytes(8 * (experts + 2)))
         self.held: list[Tensor] = []
 
@@ -62,7 +64,7 @@ class CpuGroups(Groups):
     def product(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         columns = terms[0][1].shape[1]
         out = memory.empty((self.rows, columns), dtype)
-        self._run(BY_ROW, columns, 1, self._terms(terms), bias, packed(out))
+        self._project(columns, 1, terms, bias, packed(out))
         return out
 
     def activate(
@@ -75,7 +77,7 @@ class CpuGroups(Groups):
         job = array("q", (0, width, FORMAT_OF[self.dtype], hidden.data_ptr(), 0, 0, 0, 0))
         epilogue = epilogues.forward.compiled(self.isa, activation).address, address_of(job)
         out = ABSENT if pre is None else packed(pre)
-        self._run(BY_ROW, columns // parts, parts, self._terms(terms), bias, out, epilogue)
+        self._project(columns // parts, parts, terms, bias, out, epilogue)
         return hidden, pre
 
     def activate_backward(
@@ -95,14 +97,15 @@ class CpuGroups(Groups):
         )
         job = array("q", (0, *buffers))
         epilogue = epilogues.backward.compiled(self.isa, activation).address, address_of(job)
-        self._run(BY_ROW, width, 1, self._terms(terms), None, ABSENT, epilogue)
+        self._project(width, 1, terms, None, ABSENT, epilogue)
         return d_pre, weighted, d_weights.sum(1)
 
     def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
         rows, columns = left.tensor.shape[1], right.tensor.shape[1]
         out = memory.empty((self.experts, rows, columns), dtype)
         term = (*self._rows(left, transposed=1), *self._rows(right, transposed=1), BY_ROW)
-        self._run(rows, columns, 1, [term], None, packed(out, rows * columns * dtype.itemsize))
+        target = packed(out, rows * columns * dtype.itemsize)
+        self._run(isa.for_products(self.dtype), rows, columns, 1, [term], ABSENT, target)
         return out
 
     def combine(self, rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -114,13 +117,43 @@ class CpuGroups(Groups):
         pairs.combine.run(self.isa, job, threads)
         return out
 
+    def decode(self, stack: Tensor) -> Tensor:
+        return codes.decode(stack, torch.bfloat16)
+
+    def _project(
+        self,
+        columns: int,
+        parts: int,
+        terms: Sequence[Term],
+        bias: Tensor | None,
+        out: Fields,
+        epilogue: Fields = (0, 0),
+    ) -> None:
+        """Run a product of each expert's rows."""
+        rows, stack = terms[0]
+        if not is_quantized(stack):
+            target = isa.for_products(torch.bfloat16 if stack.dtype == torch.bfloat16 else self.dtype)
+            fields = [(*self._rows(rows), *self._stack(stack), stack.shape[2]) for rows, stack in terms]
+            self._run(target, BY_ROW, columns, parts, fields, self._bias(bias), out, epilogue)
+            return
+        # The integer kernel takes one term, so a low-rank one joins the bias.
+        start = packed(self._hold(self.product(terms[1:], bias, torch.float32))) if terms[1:] else self._bias(bias)
+        live = 0 if rows.by_token else address_of(self.offsets) + 8 * self.experts
+        encoded, left = codes.encode(self._hold(contiguous(rows.tensor)), live)
+        self._hold(encoded)
+        right = self._stack(stack if stack.stride(2) == 1 else self._hold(contiguous(stack)))
+        depth = left.stride // ENCODED_BYTES * GROUP
+        term = (*left._replace(index=self.token_table if rows.by_token else 0), *right, depth)
+        self._run(cast(Isa, isa.for_codes()), BY_ROW, columns, parts, [term], start, out, epilogue)
+
     def _run(
         self,
+        target: Isa,
         rows: int,
         columns: int,
         parts: int,
         terms: list[Fields],
-        bias: Tensor | None,
+        bias: Fields,
         out: Fields,
         epilogue: Fields = (0, 0),
     ) -> None:
@@ -131,16 +164,12 @@ class CpuGroups(Groups):
         job = (
             *(0, 0, 0, threads, workspace.reserve(threads), self.experts, address_of(self.offsets)),
             *(rows, columns, parts, len(terms), *terms[0], *(terms[1] if len(terms) > 1 else _NO_TERM)),
-            *(ABSENT if bias is None else self._bias(bias)),
+            *bias,
             *out,
             *epilogue,
         )
-        rounded = terms[0][len(ABSENT) + 1] == BFLOAT16  # bf16 weights round what they multiply
-        tasks.products.run(isa.for_products(torch.bfloat16 if rounded else self.dtype), job, threads)
+        tasks.products.run(target, job, threads)
         self.held.clear()
-
-    def _terms(self, terms: Sequence[Term]) -> list[Fields]:
-        return [(*self._rows(rows), *self._stack(stack), stack.shape[2]) for rows, stack in terms]
 
     def _rows(self, rows: Rows, transposed: int = 0) -> Fields:
         tensor = rows.tensor if rows.tensor.stride(1) == 1 else self._hold(contiguous(rows.tensor))
@@ -155,8 +184,9 @@ class CpuGroups(Groups):
         stride, size = row if column == 1 else column, stack.itemsize
         return address(stack), FORMAT_OF[stack.dtype], stride * size, 0, column != 1, expert * size
 
-    def _bias(self, bias: Tensor) -> Fields:
-        """Every row of an expert reads the same line."""
+    def _bias(self, bias: Tensor | None) -> Fields:
+        if bias is None:
+            return ABSENT
         bias = bias if bias.stride(1) == 1 else self._hold(contiguous(bias))
         return address(bias), FORMAT_OF[bias.dtype], 0, 0, 0, bias.stride(0) * bias.itemsize
 

@@ -7,13 +7,27 @@ import llvmlite.binding
 import numba
 import torch
 
+from sparsegate.kernels.quantization import GROUP
+
+
+@dataclass(frozen=True)
+class Quads:
+    """An LLVM intrinsic that multiplies four codes of `bits` bits by four signed bytes.
+
+    One for 8 bits adds the products to a 32-bit sum. One for 4 bits gives two 16-bit sums, which wider codes overflow.
+    """
+
+    intrinsic: str
+    bits: int = 8
+    signed: bool = False  # whether it reads the codes as signed
+
 
 @dataclass(frozen=True)
 class Isa:
     """The register tile of one instruction set: `rows` x `vectors` sums, with registers to spare for the operands.
 
     Operands travel as 32-bit words. A word holds one fp32 value, or two bf16 values where `pair_product` names an LLVM
-    intrinsic that adds the dot product of two such words to an fp32 sum.
+    intrinsic that adds the dot product of two such words to an fp32 sum, or four bytes where there are `quads`.
     """
 
     name: str
@@ -22,10 +36,17 @@ class Isa:
     rows: int
     vectors: int
     pair_product: str | None = None
+    quads: Quads | None = None
 
     @property
     def per_word(self) -> int:
+        """The floats in a word."""
         return 2 if self.pair_product else 1
+
+    @property
+    def chunk(self) -> int:
+        """How many numbers of a line are packed at a time."""
+        return GROUP if self.quads else self.lanes * self.per_word
 
 
 AVX512_BF16 = Isa("avx512-bf16", ("avx512bf16", "avx512bw"), 16, 12, 2, "llvm.x86.avx512bf16.dpbf16ps.512")
@@ -34,6 +55,13 @@ AVX2 = Isa("avx2", ("avx2", "fma", "f16c"), 8, 6, 2)
 NEON = Isa("neon", ("neon",), 4, 9, 2)  # LLVM spills from 24 sums
 
 BY_PREFERENCE = (AVX512_BF16, AVX512, AVX2, NEON)
+
+FOR_CODES = (
+    Isa("avx512-vnni", ("avx512vnni", "avx512bw"), 16, 12, 2, quads=Quads("llvm.x86.avx512.vpdpbusd.512")),
+    Isa("avx-vnni", ("avxvnni", *AVX2.features), 8, 6, 2, quads=Quads("llvm.x86.avx512.vpdpbusd.256")),
+    Isa("avx2-bytes", AVX2.features, 8, 6, 2, quads=Quads("llvm.x86.avx2.pmadd.ub.sw", bits=4)),
+    Isa("neon-dot", ("dotprod",), 4, 9, 2, quads=Quads("llvm.aarch64.neon.sdot.v4i32.v16i8", signed=True)),
+)
 
 
 @cache
@@ -57,6 +85,12 @@ def supported() -> tuple[Isa, ...]:
 def widest() -> Isa:
     """The best set for fp32 arithmetic."""
     return next(isa for isa in supported() if not isa.pair_product)
+
+
+@cache
+def for_codes() -> Isa | None:
+    """The best set for quantised weights, if any serves."""
+    return next((isa for isa in FOR_CODES if features().issuperset(isa.features)), None)
 
 
 def for_products(dtype: torch.dtype) -> Isa:

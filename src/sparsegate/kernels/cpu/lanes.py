@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
@@ -106,6 +106,13 @@ class Lanes:
         """Pick from this vector's lanes followed by `other`'s."""
         return self.like(self.builder.shuffle_vector(self.ir, other.ir, ir.VectorType(I32, len(self))(list(places))))
 
+    def swap(self, span: int) -> Lanes:
+        """Exchange neighbouring runs of `span` lanes."""
+        return self.shuffle(self, [lane ^ span for lane in range(len(self))])
+
+    def abs(self) -> Lanes:
+        return self.like(call(self.builder, f"llvm.fabs.v{len(self)}f32", self.ir.type, self.ir))
+
     def maximum(self, other: Lanes) -> Lanes:
         return self.like(self.builder.select(self.builder.fcmp_ordered(">", self.ir, other.ir), self.ir, other.ir))
 
@@ -119,7 +126,7 @@ class Lanes:
         """Reduce by halves, in an order that never varies. Every lane gets the result."""
         half = len(self) // 2
         while half:
-            self = combine(self, self.shuffle(self, [lane ^ half for lane in range(len(self))]))
+            self = combine(self, self.swap(half))
             half //= 2
         return self
 
@@ -146,8 +153,8 @@ class Lanes:
     def exp(self) -> Lanes:
         """2^n e^r with |r| <= ln(2) / 2. It saturates at e^+-60, which keeps later products clear of slow denormals."""
         x = self.clamp(-60.0, 60.0)
-        shifted = x * (1 / math.log(2)) + _ROUNDING  # leaves n in the low bits
-        n = shifted - _ROUNDING
+        shifted = x * (1 / math.log(2)) + ROUNDING
+        n = shifted - ROUNDING
         r = x - n * _LN2_HIGH - n * (math.log(2) - _LN2_HIGH)
         bits, constant = shifted.bits()
         power = self.like(self.builder.shl(self.builder.add(bits, constant(127)), constant(23)))
@@ -169,7 +176,7 @@ class Lanes:
         return sign * (1 - tail * (self * self * -1.0).exp())
 
 
-_ROUNDING = 1.5 * 2**23
+ROUNDING = 1.5 * 2**23  # added to a number, this rounds it and leaves the integer in the low bits
 _LN2_HIGH = 355 / 512  # few enough bits that n times it is exact
 
 

@@ -6,12 +6,19 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from sparsegate.kernels.cpu.emit import FLOAT32, Code, Variable
+from sparsegate.kernels.cpu.emit import FLOAT32, FORMATS, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
 from sparsegate.kernels.cpu.runtime import Variant, emitted, jit
+from sparsegate.kernels.quantization import GROUP, group_bytes
 
 BY_ROW = -1
 """As a size: the count of the expert's rows. As `expert_stride`: an expert's lines are its rows."""
+
+CODES8, CODES4, ENCODED = range(len(FORMATS), len(FORMATS) + 3)
+"""Formats whose lines are whole groups: quantised weights, and the rows that meet them."""
+
+ENCODED_BYTES = GROUP + 8  # a group's signed bytes, their fp32 scale, and the scale times their sum
+_CODES8_BYTES, _CODES4_BYTES = group_bytes(8), group_bytes(4)
 
 
 class Matrix(NamedTuple):
@@ -29,14 +36,22 @@ ABSENT = Matrix(0, 0, 0, 0, 0, 0)
 
 
 @jit
-def size_of(matrix: Matrix) -> int:
-    return 4 if matrix.format == FLOAT32 else 2
+def code_bytes(format: int) -> int:
+    """The size of a group."""
+    return _CODES8_BYTES if format == CODES8 else _CODES4_BYTES if format == CODES4 else ENCODED_BYTES
+
+
+@jit
+def bytes_of(matrix: Matrix, numbers: int) -> int:
+    if matrix.format >= CODES8:
+        return numbers // GROUP * code_bytes(matrix.format)
+    return numbers * (4 if matrix.format == FLOAT32 else 2)
 
 
 @jit
 def skip(matrix: Matrix, lines: int, numbers: int) -> Matrix:
     """What is left after so many lines, and so many numbers of each line."""
-    address, index = matrix.address + numbers * size_of(matrix), matrix.index
+    address, index = matrix.address + bytes_of(matrix, numbers), matrix.index
     if index:
         index += 8 * lines
     else:

@@ -6,12 +6,13 @@ and the depth (the axis that is summed over) in words, the two orders are
     left     [rows / tile rows] [depth / L] [tile rows] [L]       each word is broadcast
     right    [rows / tile columns] [depth] [tile columns]         words are loaded as vectors
 
-and both are made of squares of L x L words.
+and both are made of squares of L x L words. `integers` has the orders for quantised weights.
 """
 
+from sparsegate.kernels.cpu import integers
 from sparsegate.kernels.cpu.emit import FORMATS, Code
 from sparsegate.kernels.cpu.lanes import Int, Lanes, transpose
-from sparsegate.kernels.cpu.matrix import Matrix, clear, convert, lines_or_zeros, skip
+from sparsegate.kernels.cpu.matrix import ENCODED, ENCODED_BYTES, Matrix, clear, convert, lines_or_zeros, skip
 from sparsegate.kernels.cpu.runtime import Variant, ceil_div, emitted, jit
 from sparsegate.kernels.cpu.workspace import EDGE, LEFT, RIGHT, ZEROS
 
@@ -45,6 +46,10 @@ def _pack_squares(
     code: Code, space: Int, side: Int, source: Matrix, lines: Int, strip: Int, first: Int, squares: Int, chunks: Int
 ) -> None:
     """Pack `squares` squares along the first lines of `source`, the block's `strip` from square `first` on."""
+    if code.isa.quads:
+        starts = lines_or_zeros(code, source, map(code.integer, range(code.lanes)), lines, space + ZEROS)
+        integers.pack_groups(code, space, side, starts, source.format, strip, squares)
+        return
     for transposed in code.switch(source.transposed, (0, 1)):
         count = code.lanes * (code.isa.per_word if transposed else 1)
         starts = lines_or_zeros(code, source, map(code.integer, range(count)), lines, space + ZEROS)
@@ -58,15 +63,24 @@ def _pack_squares(
                     _store_square(code, space, to, square, group, chunk, chunks)
 
 
+@emitted
+def packed_bytes(code: Code, format: Int, depth: Int) -> Int:
+    """The size of one packed row."""
+    chunks = (depth + (code.isa.chunk - 1)) // code.isa.chunk
+    if not code.isa.quads:
+        return chunks * code.vector_bytes
+    return chunks * (format < ENCODED).select(integers.planes(code, format) * integers.PLANE_BYTES, ENCODED_BYTES)
+
+
 @jit
 def pack(cpu: Variant, space: int, side: int, source: Matrix, rows: int, depth: int) -> None:
     """Pack `source[:rows, :depth]` into the workspace's `LEFT` or `RIGHT`, padded with zeros to whole squares."""
-    lanes, _, _, per_word = cpu.shape
-    chunks = ceil_div(depth, lanes * per_word)
+    lanes, _, _, _, chunk = cpu.shape
+    chunks = ceil_div(depth, chunk)
     if source.transposed:
-        lines, length, square_lines, square_length = depth, rows, lanes * per_word, lanes
+        lines, length, square_lines, square_length = depth, rows, chunk, lanes
     else:
-        lines, length, square_lines, square_length = rows, depth, lanes, lanes * per_word
+        lines, length, square_lines, square_length = rows, depth, lanes, chunk
     whole, ragged = divmod(length, square_length)
     for strip in range(ceil_div(lines, square_lines)):
         part, count = skip(source, strip * square_lines, 0), min(square_lines, lines - strip * square_lines)

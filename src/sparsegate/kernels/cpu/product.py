@@ -6,12 +6,12 @@ only, so the way in which work is cut among threads never changes a bit.
 
 from typing import NamedTuple
 
-from sparsegate.kernels.cpu.emit import Code, Variable
+from sparsegate.kernels.cpu.emit import CACHE_LINE, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
-from sparsegate.kernels.cpu.matrix import Matrix, convert, corner, line, plain, size_of, skip
-from sparsegate.kernels.cpu.packing import pack
+from sparsegate.kernels.cpu.matrix import ENCODED, Matrix, bytes_of, convert, corner, line, plain, skip
+from sparsegate.kernels.cpu.packing import pack, packed_bytes
 from sparsegate.kernels.cpu.runtime import Variant, ceil_div, emitted, jit
-from sparsegate.kernels.cpu.tiles import FEW_STRIDE, PIECE, Sums, add_lines, dot_lines, multiply_tile
+from sparsegate.kernels.cpu.tiles import PIECE, Packed, Sums, add_lines, dot_lines, multiply_tile
 from sparsegate.kernels.cpu.workspace import (
     BLOCK_WORDS,
     DEEP_BLOCK,
@@ -24,6 +24,8 @@ from sparsegate.kernels.cpu.workspace import (
     SUMS_STRIDE,
     ZEROS,
 )
+
+_FEW_STRIDE = 4 * RUN + CACHE_LINE
 
 
 class Product(NamedTuple):
@@ -45,22 +47,25 @@ def multiply_few(cpu: Variant, space: int, product: Product, sums: int) -> None:
     """Add the product to `sums`, reading the right operand once, where it lies."""
     left, right, rows, columns, depth = product
     for k in range(0, depth, RUN):
-        length, lines = min(RUN, depth - k), corner(right, 0, k)
-        convert(cpu, plain(space + LEFT, FEW_STRIDE), skip(left, 0, k), rows, length)
+        length, values, lines = min(RUN, depth - k), skip(left, 0, k), corner(right, 0, k)
+        if left.format != ENCODED:
+            widened = plain(space + LEFT, _FEW_STRIDE)
+            convert(cpu, widened, values, rows, length)
+            values = widened
         if right.transposed:
-            add_lines(cpu, rows, space + LEFT, lines, columns, length, sums, space + ZEROS)
+            add_lines(cpu, rows, values, lines, columns, length, sums, space + ZEROS)
         else:
-            dot_lines(cpu, rows, space + LEFT, lines, columns, length, sums, space + ZEROS)
+            dot_lines(cpu, rows, values, lines, columns, length, sums, space + ZEROS)
 
 
 @jit
 def _block_shape(cpu: Variant, product: Product) -> tuple[int, int]:
     """The columns and the depth of a block of the right operand. Depths are even, so that none is a sliver."""
-    lanes, _, tile_columns, per_word = cpu.shape
-    words = max(ceil_div(product.depth, per_word), 1)
-    blocks = ceil_div(words, SHALLOW_BLOCK if product.right.transposed else DEEP_BLOCK)
-    words = ceil_div(words, blocks * lanes) * lanes
-    return BLOCK_WORDS // (words * tile_columns) * tile_columns, words * per_word
+    _, _, tile_columns, per_word, chunk = cpu.shape
+    depth = max(product.depth, 1)
+    blocks = ceil_div(depth, (SHALLOW_BLOCK if product.right.transposed else DEEP_BLOCK) * per_word)
+    depth = ceil_div(depth, blocks * chunk) * chunk
+    return 4 * BLOCK_WORDS // (packed_bytes(cpu, product.right.format, depth) * tile_columns) * tile_columns, depth
 
 
 @emitted
@@ -78,7 +83,7 @@ def _append_pieces(code: Code, queue: Int, queued: Int, block: Matrix, lines: In
 def _enqueue(cpu: Variant, space: int, queued: int, block: Matrix, rows: int, depth: int) -> int:
     """Queue `block[:rows, :depth]` to be fetched, or as much as fits. Returns the queue's length."""
     lines, length = (depth, rows) if block.transposed else (rows, depth)
-    size = length * size_of(block)
+    size = bytes_of(block, length)
     lines = min(lines, (QUEUE_LENGTH - queued) // (size // PIECE + 1))
     return _append_pieces(cpu, space + QUEUE, queued, block, lines, size)
 
@@ -102,12 +107,12 @@ def multiply_many(
     last block fetches for the product that comes `after`.
     """
     left, right, rows, columns, depth = product
-    lanes, tile_rows, tile_columns, per_word = cpu.shape
+    lanes, tile_rows, tile_columns, _, _ = cpu.shape
     block_columns, block_depth = _block_shape(cpu, product)
     for k in range(0, max(depth, 1), block_depth):
         length = min(block_depth, depth - k)
-        words, deepest = ceil_div(length, per_word), k + length == depth
-        line_bytes = ceil_div(words, lanes) * lanes * 4
+        left_bytes, right_bytes = packed_bytes(cpu, left.format, length), packed_bytes(cpu, right.format, length)
+        deepest = k + length == depth
         pack(cpu, space, LEFT, corner(left, 0, k), rows, length)
         for first in range(0, columns, block_columns):
             stop = min(first + block_columns, columns)
@@ -118,18 +123,17 @@ def multiply_many(
                 upcoming, next_column, next_k = (after, 0, 0) if deepest else (product, 0, k + length)
             queued = _enqueue_block(cpu, space, upcoming, next_column, next_k)
             share = ceil_div(queued, ceil_div(rows, tile_rows) * ceil_div(stop - first, tile_columns))
-            rate, fetched = ceil_div(share, max(words // lanes, 1)), 0
+            rate, fetched = ceil_div(share, max(right_bytes // (4 * lanes), 1)), 0
 
             for row in range(0, rows, tile_rows):
                 for column in range(first, stop, tile_columns):
                     partial = sums.address + row * SUMS_STRIDE + column * 4
                     finished, pieces = deepest and column < direct, min(share, queued - fetched)
+                    lefts, rights = space + LEFT + row * left_bytes, space + RIGHT + (column - first) * right_bytes
                     multiply_tile(
                         cpu,
                         min(tile_rows, rows - row),
-                        space + LEFT + row * line_bytes,
-                        space + RIGHT + (column - first) * line_bytes,
-                        words,
+                        Packed(lefts, rights, length, right.format),
                         Sums(partial, sums.resume or k > 0, sums.keep and finished),
                         skip(out, row, column) if finished else plain(partial, SUMS_STRIDE),
                         space + QUEUE + 8 * fetched,

@@ -23,7 +23,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload_attribute, register_jitable, register_model
 
-from sparsegate.kernels import activations
+from sparsegate.kernels import activations, quantization
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.isa import Isa
@@ -41,7 +41,7 @@ def jit(function: F) -> F:
 @cache
 def _source_digest() -> str:
     """Numba's cache watches only the file that defines a kernel, so the rest of its source goes into its type."""
-    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__)]
+    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__), Path(quantization.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
@@ -62,10 +62,10 @@ register_model(Variant)(models.OpaqueModel)
 
 @overload_attribute(Variant, "shape", inline="always", strict=False)
 def _shape(variant: Any) -> Any:
-    """In a kernel: the lanes of a vector, the rows and the columns of the tile, and the numbers in a word."""
+    """In a kernel: the lanes of a vector, the rows and the columns of the tile, the floats in a word, the chunk."""
     isa = variant.isa
-    lanes, rows, columns, per_word = isa.lanes, isa.rows, isa.lanes * isa.vectors, isa.per_word
-    return lambda variant: (lanes, rows, columns, per_word)
+    lanes, rows, columns, per_word, chunk = isa.lanes, isa.rows, isa.lanes * isa.vectors, isa.per_word, isa.chunk
+    return lambda variant: (lanes, rows, columns, per_word, chunk)
 
 
 def emitted(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -46,7 +46,7 @@ class Products(NamedTuple):
     terms: int
     first: Term
     second: Term
-    bias: Matrix
+    bias: Matrix  # a line for each expert, with a stride of 0, or one for each row
     out: Matrix  # may be absent if there is an epilogue
     epilogue: int  # a kernel of (its job, sums, first row, rows, first column, columns), or 0
     epilogue_job: int
@@ -165,7 +165,7 @@ def _run(job: Products, space: int, task: Task, upcoming: Task) -> None:
         column, sums = task.column + part * job.columns, plain(space + SUMS + part * width * 4, SUMS_STRIDE)
         out = skip(_of_expert(job.out, task.expert, first_row), task.row, column)
         if job.bias.address:
-            convert(cpu, sums, skip(_of_expert(job.bias, task.expert, 0), 0, column), task.rows, width)
+            convert(cpu, sums, skip(_of_expert(job.bias, task.expert, first_row), task.row, column), task.rows, width)
         elif few:
             clear(cpu, sums.address, SUMS_STRIDE, task.rows, width * 4)
         for number in range(job.terms):

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
-from sparsegate.kernels.cpu.matrix import BY_ROW
+from sparsegate.kernels.cpu.matrix import BY_ROW, CODES4, CODES8
 
 FORMAT_OF = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
+FORMAT_OF |= {torch.int8: CODES8, torch.uint8: CODES4}
 _WORTH_THREADS = 1 << 16
 
 Fields = tuple[int, ...]

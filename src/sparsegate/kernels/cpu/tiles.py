@@ -1,19 +1,28 @@
 """The innermost loops of a product: a register tile for many rows, and two that stream the weights for a few."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from sparsegate.kernels.cpu.emit import CACHE_LINE, FORMATS, Code, Variable
-from sparsegate.kernels.cpu.lanes import Int
-from sparsegate.kernels.cpu.matrix import Matrix, lines_or_zeros
+from sparsegate.kernels.cpu import integers
+from sparsegate.kernels.cpu.emit import CACHE_LINE, FLOAT32, FORMATS, Code, Variable
+from sparsegate.kernels.cpu.lanes import Int, Lanes
+from sparsegate.kernels.cpu.matrix import CODES4, CODES8, Matrix, line, lines_or_zeros
 from sparsegate.kernels.cpu.runtime import emitted
-from sparsegate.kernels.cpu.workspace import RUN, SUMS_STRIDE
-
-FEW_STRIDE = 4 * RUN + CACHE_LINE
-"""Between the fp32 rows that `dot_lines` and `add_lines` take as their left operand."""
-
+from sparsegate.kernels.cpu.workspace import SUMS_STRIDE
 
 PIECE = 2 * CACHE_LINE
 """The bytes behind each address in the queue of memory to fetch."""
+
+Totals = list[list[Variable[Lanes]]]
+
+
+class Packed(NamedTuple):
+    """The addresses of a tile's packed operands."""
+
+    left: int
+    right: int
+    depth: int
+    format: int  # that the right one came in
 
 
 class Sums(NamedTuple):
@@ -24,54 +33,56 @@ class Sums(NamedTuple):
     keep: bool  # whether they also get a result that goes elsewhere
 
 
+def _add_tile(
+    code: Code, totals: Totals, left: Int, right: Int, depth: Int, format: Int, fetch: Callable[[], None]
+) -> None:
+    """Add the product of packed operands to a tile of totals."""
+    isa = code.isa
+
+    def add_word(start: Int, k: Int | int) -> None:
+        panel, tile = right + start * isa.vectors * code.vector_bytes, left + start * isa.rows * 4
+        columns = [code.load(panel + (k * isa.vectors + i) * code.vector_bytes) for i in range(isa.vectors)]
+        for row, outputs in enumerate(totals):
+            value = code.broadcast(tile + (k + row * code.lanes) * 4)
+            for total, column in zip(outputs, columns, strict=True):
+                total.value = code.add_words(total.value, value, column)
+
+    words = (depth + (isa.per_word - 1)) // isa.per_word
+    tail = words % code.lanes
+    for start in code.range(words - tail, code.lanes):
+        fetch()
+        for unrolled in range(code.lanes):
+            add_word(start, unrolled)
+    for k in code.range(tail):
+        add_word(words - tail, k)
+
+
 @emitted
 def multiply_tile(
-    code: Code,
-    rows: Int,
-    left: Int,
-    right: Int,
-    words: Int,
-    sums: Sums,
-    out: Matrix,
-    queue: Int,
-    pieces: Int,
-    rate: Int,
+    code: Code, rows: Int, packed: Packed, sums: Sums, out: Matrix, queue: Int, pieces: Int, rate: Int
 ) -> None:
-    """`out[:rows] = left right'` for one tile of packed operands that are `words` deep.
-
-    Meanwhile it fetches `pieces` from the `queue`, `rate` of them every L words.
-    """
-    isa, size = code.isa, code.size(out.format)
+    """`out[:rows] = left right'` for one tile. Meanwhile it fetches `pieces` from the `queue`, `rate` every L words."""
+    isa, size, fetched = code.isa, code.size(out.format), Variable(code.integer(0))
     totals = [[Variable(code.zeros) for _ in range(isa.vectors)] for _ in range(isa.rows)]
     for row in code.range(rows):
         code.prefetch(row * out.stride + out.address)
 
-    def add_word(height: int, start: Int, k: Int | int) -> None:
-        panel, tile = right + start * isa.vectors * code.vector_bytes, left + start * isa.rows * 4
-        columns = [code.load(panel + (k * isa.vectors + i) * code.vector_bytes) for i in range(isa.vectors)]
-        for row in range(height):
-            value = code.broadcast(tile + (k + row * code.lanes) * 4)
-            for total, column in zip(totals[row], columns, strict=True):
-                total.value = code.add_words(total.value, value, column)
+    def fetch() -> None:
+        for _ in code.range((pieces - fetched.value).at_most(rate)):
+            piece = code.load_integer(queue + fetched.value * 8)
+            for offset in range(0, PIECE, CACHE_LINE):
+                code.prefetch(piece + offset)
+            fetched.value += 1
 
-    tail, fetched = words % code.lanes, Variable(code.integer(0))
+    left, right, depth, format = map(code.integer, packed)
     step = isa.rows // 3  # short tiles come in three heights, and compute a few rows that they do not store
     for height in code.switch((rows + step - 1) // step * step, (step, 2 * step, 3 * step)):
-        for start in code.range(words - tail, code.lanes):
-            for _ in code.range((pieces - fetched.value).at_most(rate)):
-                piece = code.load_integer(queue + fetched.value * 8)
-                for offset in range(0, PIECE, CACHE_LINE):
-                    code.prefetch(piece + offset)
-                fetched.value += 1
-            for unrolled in range(code.lanes):
-                add_word(height, start, unrolled)
-        for k in code.range(tail):
-            add_word(height, words - tail, k)
+        (integers.add_tile if isa.quads else _add_tile)(code, totals[:height], left, right, depth, format, fetch)
 
     places = [
-        (total, code.integer(sums.address) + row * SUMS_STRIDE + i * code.vector_bytes)
-        for row, line in enumerate(totals)
-        for i, total in enumerate(line)
+        (total, code.integer(sums.address) + i * SUMS_STRIDE + j * code.vector_bytes)
+        for i, outputs in enumerate(totals)
+        for j, total in enumerate(outputs)
     ]
     with code.when(sums.resume):
         for total, place in places:
@@ -79,57 +90,78 @@ def multiply_tile(
     with code.when(sums.keep):
         for total, place in places:
             code.store(place, total.value)
-    for format in code.switch(out.format, FORMATS):
-        for row, line in enumerate(totals):
-            with code.when(rows > row):
-                for i, total in enumerate(line):
-                    code.store(size * i * code.lanes + row * out.stride + out.address, total.value, format)
+    for case in code.switch(out.format, FORMATS):
+        for i, outputs in enumerate(totals):
+            with code.when(rows > i):
+                for j, total in enumerate(outputs):
+                    code.store(size * j * code.lanes + i * out.stride + out.address, total.value, case)
+
+
+def _add_dots(
+    code: Code, totals: Totals, rows: list[Int], lines: list[Int], depth: Int, format: int, fetch: Callable[[int], None]
+) -> None:
+    """Add each fp32 row's product with each line to the lanes of `totals[line][row]`."""
+    size = 4 if format == FLOAT32 else 2
+    for k, count in code.vectors(depth):
+        fetch(size * code.lanes)
+        values = [code.load(row + k * 4, count=count) for row in rows]
+        for start, outputs in zip(lines, totals, strict=True):
+            weights = code.load(start + k * size, format, count)
+            for total, value in zip(outputs, values, strict=True):
+                total.value += value * weights
 
 
 @emitted
-def dot_lines(code: Code, rows: Int, left: Int, right: Matrix, columns: Int, depth: Int, sums: Int, zeros: Int) -> None:
+def dot_lines(
+    code: Code, rows: Int, left: Matrix, right: Matrix, columns: Int, depth: Int, sums: Int, zeros: Int
+) -> None:
     """`sums += left right'`, where right's lines run along the sum: dot products, four lines by a few rows at a time.
 
     The four lines lie a quarter of the matrix apart, so that each is part of one long forward read. The processor's
     own prefetcher then keeps memory at its full rate, which it does not for neighbouring lines.
     """
-    tallest = code.isa.rows * code.isa.vectors // 4
+    add, formats = (integers.add_dots, (CODES8, CODES4)) if code.isa.quads else (_add_dots, FORMATS)
+    tallest = 3 if code.isa.quads else code.isa.rows * code.isa.vectors // 4
     passes, quarter = (rows + tallest - 1) // tallest, (columns + 3) // 4
-    size = code.size(right.format)
-    lead, pace = depth * size * (passes - 1) // passes + 8 * CACHE_LINE, size * code.lanes // passes
+    lead, ahead = (passes - 1) * right.stride // passes + 8 * CACHE_LINE, Variable(code.integer(0))
+    lines: list[Int] = []
+
+    def fetch(consumed: int) -> None:
+        """Over all passes, run through the next four lines."""
+        for start in lines:
+            for offset in range(0, max(consumed - CACHE_LINE // 2, 1), CACHE_LINE):
+                code.prefetch(start + ahead.value + offset)
+        ahead.value += code.integer(consumed) // passes
+
     for column in code.range(quarter):
-        lines = lines_or_zeros(code, right, [column + quarter * j for j in range(4)], columns, zeros)
-        ahead = Variable(lead)  # by the last pass, it has run through the next four lines
+        lines[:] = lines_or_zeros(code, right, [column + quarter * j for j in range(4)], columns, zeros)
+        ahead.value = lead
         for first in code.range(rows, tallest):
             for height in code.switch((rows - first).at_most(tallest), range(1, tallest + 1)):
                 totals = [[Variable(code.zeros) for _ in range(height)] for _ in lines]
-                for k, count in code.vectors(depth):
-                    values = [code.load(left + (first + i) * FEW_STRIDE + k * 4, count=count) for i in range(height)]
-                    for format in code.switch(right.format, FORMATS):
-                        for line, products in zip(lines, totals, strict=True):
-                            code.prefetch(line + ahead.value)
-                            weights = code.load(line + k * code.size(format), format, count)
-                            for total, value in zip(products, values, strict=True):
-                                total.value += value * weights
-                    ahead.value += pace
-                for j, products in enumerate(totals):
-                    for i, total in enumerate(products):
+                starts = [line(code, left, first + i) for i in range(height)]
+                for format in code.switch(right.format, formats):
+                    add(code, totals, starts, lines, depth, format, fetch)
+                for j, outputs in enumerate(totals):
+                    for i, total in enumerate(outputs):
                         code.add_sum(sums + (first + i) * SUMS_STRIDE + (column + quarter * j) * 4, total.value)
 
 
 @emitted
-def add_lines(code: Code, rows: Int, left: Int, right: Matrix, columns: Int, depth: Int, sums: Int, zeros: Int) -> None:
+def add_lines(
+    code: Code, rows: Int, left: Matrix, right: Matrix, columns: Int, depth: Int, sums: Int, zeros: Int
+) -> None:
     """`sums += left right'`, where right's lines run across the sum: scaled lines, eight at a time."""
     for k in code.range(depth, 8):
         lines = lines_or_zeros(code, right, [k + i for i in range(8)], depth, zeros)
         for row in code.range(rows):
-            values = left + row * FEW_STRIDE + k * 4
+            values = line(code, left, row) + k * 4
             scales = [code.broadcast((k + i < depth).select(values + 4 * i, zeros)) for i in range(8)]
             for column, count in code.vectors(columns):
                 offset, target = column * code.size(right.format), sums + row * SUMS_STRIDE + column * 4
                 total = Variable(code.load(target))
                 for format in code.switch(right.format, FORMATS):
-                    for line, scale in zip(lines, scales, strict=True):
-                        code.prefetch(line + 8 * right.stride + offset)
-                        total.value += scale * code.load(line + offset, format, count)
+                    for start, scale in zip(lines, scales, strict=True):
+                        code.prefetch(start + 8 * right.stride + offset)
+                        total.value += scale * code.load(start + offset, format, count)
                 code.store(target, total.value)
