@@ -2,9 +2,9 @@
 
 import argparse
 
-from benchmarks import ceilings, op, training
+from benchmarks import backend, ceilings, layer, op, startup, training
 
-SUITES = {"op": op, "training": training}
+SUITES = {"op": op, "layer": layer, "training": training, "startup": startup, "backend": backend}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -1,7 +1,6 @@
 """The experts op against transformers' `eager` and `grouped_mm`, and against the machine's ceilings."""
 
 import itertools
-import multiprocessing
 import statistics
 from functools import cache, partial
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from benchmarks import ceilings
-from benchmarks.timing import race, table
+from benchmarks.timing import apart, race, table
 from sparsegate import functional
 
 SHAPES = [(256, 128, 64, 8), (1024, 512, 32, 8), (2048, 768, 128, 8), (1024, 3584, 8, 2)]
@@ -87,31 +86,8 @@ def make_call(name, cell, layers):
     return call
 
 
-def _time_peer(name, cell, pipe):
-    call = make_call(name, cell, itertools.cycle(make_layers(cell.shape, cell.dtype)[:1]))
-    pipe.send("started")
-    call()
-    pipe.send("warm")
-    pipe.send(race({name: call}, rounds=2, warm=True)[name])
-
-
-def time_slow_peer(name, cell, limit):
-    """Seconds a call, or None past `limit`. Some take minutes, and only a process can be stopped mid-product."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_time_peer, args=(name, cell, theirs))
-    process.start()
-    theirs.close()
-    try:
-        ours.recv()
-        if not ours.poll(limit + 0.5):  # with a margin for the first call's start-up
-            return None
-        ours.recv()
-        return ours.recv()
-    finally:
-        process.kill()
-        process.join()
+def make_lone_call(name, cell):
+    return make_call(name, cell, itertools.cycle(make_layers(cell.shape, cell.dtype)))
 
 
 def measure(cell, layers):
@@ -122,8 +98,9 @@ def measure(cell, layers):
     ours = times.pop("sparsegate")
     if cell.training:
         for name in PEERS:
-            if seconds := time_slow_peer(name, cell, min([PATIENCE * ours, *(2 * t for t in times.values())])):
-                times[name] = seconds
+            limit = min([PATIENCE * ours, *(1.5 * each for each in times.values())])
+            if not (outcome := apart(make_lone_call, name, cell, limit=limit)).stopped:
+                times[name] = outcome.seconds
     return ours, *min(times.items(), key=lambda item: item[1], default=("stopped", PATIENCE * ours))
 
 

@@ -39,7 +39,7 @@ class Product(NamedTuple):
 @jit
 def are_few(rows: int, left: Matrix, right: Matrix) -> bool:
     """Whether packing the right operand would cost more than it saves."""
-    return not left.transposed and rows <= (2 if right.transposed else 12)
+    return not left.transposed and rows <= (2 if right.transposed else 5 if left.format == ENCODED else 12)
 
 
 @jit

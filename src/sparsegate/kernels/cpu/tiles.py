@@ -123,7 +123,7 @@ def dot_lines(
     add, formats = (integers.add_dots, (CODES8, CODES4)) if code.isa.quads else (_add_dots, FORMATS)
     tallest = 3 if code.isa.quads else code.isa.rows * code.isa.vectors // 4
     passes, quarter = (rows + tallest - 1) // tallest, (columns + 3) // 4
-    lead, ahead = (passes - 1) * right.stride // passes + 8 * CACHE_LINE, Variable(code.integer(0))
+    lead, ahead = (passes - 1) * right.stride // passes + 16 * CACHE_LINE, Variable(code.integer(0))
     lines: list[Int] = []
 
     def fetch(consumed: int) -> None:
