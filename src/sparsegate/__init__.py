@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sparsegate import functional as functional
+    from sparsegate.checkpoints import export as export
+    from sparsegate.checkpoints import quantize as quantize
     from sparsegate.layers import Balancer as Balancer
     from sparsegate.layers import MoE as MoE
     from sparsegate.loading import load as load
@@ -15,7 +17,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "Balancer": "layers",
     "MoE": "layers",
+    "export": "checkpoints",
     "load": "loading",
+    "quantize": "checkpoints",
 }
 
 __all__ = ["functional", *_HOMES]

@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import sparsegate as sg
-from sparsegate.models import Decoder, stream_text
+from sparsegate.layers import MoEConfig
+from sparsegate.models import Decoder, DecoderConfig, stream_text
 from sparsegate.training import Settings, evaluate, train
 from sparsegate.training.fine_tuning import choose_trained_parts
 from sparsegate.training.metrics import read_records
@@ -124,3 +125,44 @@ def test_a_context_past_a_pretrained_models_length_is_refused(theirs, story, tmp
     with pytest.raises(ValueError, match="context=65 exceeds the 64"):
         train([story], tmp_path / "run", {"from_model": theirs, "context": 65})
     assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory, tokenizer):
+    """A model of ours that is wide enough to quantise, as it is, in 4 bits, and for transformers."""
+    folder, moe = tmp_path_factory.mktemp("wide"), MoEConfig(d_model=32, d_expert=32, num_experts=4, top_k=4)
+    sizes = {"max_length": 32, "d_model": 32, "num_layers": 1, "num_heads": 2, "d_ff": 32}
+    torch.manual_seed(0)
+    Decoder(DecoderConfig(**sizes, vocab_size=tokenizer.vocab_size, moe=moe), tokenizer).save(folder / "ours")
+    sg.quantize(folder / "ours", folder / "stored", "int4")
+    sg.export(folder / "ours", folder / "theirs")
+    return folder
+
+
+@pytest.mark.parametrize(("name", "quantize"), [("ours", "int4"), ("stored", None), ("theirs", "int4")])
+def test_lora_trains_on_a_quantised_base(wide, story, tmp_path, name, quantize):
+    result = train([story], tmp_path, TUNING | {"from_model": wide / name, "lora": 2, "quantize": quantize})
+    assert result.valid_loss < result.initial_valid_loss
+    assert (tmp_path / "adapter_config.json").exists() == (name == "theirs")
+    before, after = (sg.load(model, quantize="int4") for model in (wide / name, tmp_path))
+    assert any(weight.dtype == torch.uint8 for weight in after.parameters())
+    assert evaluate(after, story, 16, windows=8).loss < evaluate(before, story, 16, windows=8).loss
+
+
+def test_adapters_on_quantised_experts_are_saved_exactly_and_train_on(wide, story, tmp_path):
+    model, ids = sg.load(wide / "stored"), torch.randint(256, (2, 9))
+    choose_trained_parts(model, Settings.of({"from_model": "stored", "lora": 3}))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.2)
+    model.save(tmp_path / "tuned")
+    assert torch.equal(sg.load(tmp_path / "tuned")(ids), model(ids))
+    merged = sg.load(sg.export(tmp_path / "tuned", tmp_path / "merged"))(ids)
+    assert (merged - model(ids)).norm() < 0.1 * (sg.load(wide / "stored")(ids) - model(ids)).norm()
+
+    settings = TUNING | {"from_model": tmp_path / "tuned", "steps": 1}
+    train([story], tmp_path / "more", settings | {"lora": 3})
+    assert changed(tmp_path / "tuned", tmp_path / "more") == {"experts"}
+    for more, message in [({"lora": 2}, "rank 3, not 2"), ({}, "add --lora"), ({"quantize": "int4"}, "needs --from")]:
+        with pytest.raises(ValueError, match=message):
+            train([story], tmp_path / "refused", settings | more)

@@ -1,10 +1,12 @@
 """The arguments that commands in several files take."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a model folder or a hub id.")]
+Out = Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the results.")]
 Seed = Annotated[int | None, Option(metavar="S", help="The same seed gives the same result.")]
 Dtype = Annotated[str | None, Option(metavar="T", help="float32, bfloat16 or float16. By default, as stored.")]
 Quantize = Annotated[str | None, Option(metavar="Q", help="int8 or int4: quantise the weights while loading them.")]

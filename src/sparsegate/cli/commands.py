@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sparsegate.cli.arguments import Device, Dtype, Json, Model, Quantize, Seed
+from sparsegate.cli import convert
+from sparsegate.cli.arguments import Device, Dtype, Json, Model, Out, Quantize, Seed
 from sparsegate.cli.generate import generate
 
 app = typer.Typer(
@@ -24,7 +25,6 @@ _DATA_HELP = "Text files, folders or JSON Lines."
 TrainingData = Annotated[
     list[Path] | None, Argument(metavar="DATA", help=f"{_DATA_HELP} Without any, Python's standard library.")
 ]
-Out = Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the results.")]
 Size = Annotated[str | None, Option(metavar="NAME", help="tiny (the default), small, base or large.")]
 Steps = Annotated[int | None, Option(metavar="N", help="Optimiser steps.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings. Options override it.")]
@@ -47,6 +47,7 @@ def train(
     tokenizer: Annotated[str | None, Option(metavar="FILE", help="Use this tokenizer.json; do not train one.")] = None,
     from_model: Annotated[str | None, Option("--from", metavar="MODEL", help="Fine-tune this model.")] = None,
     lora: Annotated[int | None, Option(metavar="RANK", help="With --from, train LoRA adapters only.")] = None,
+    quantize: Annotated[str | None, Option(metavar="Q", help="With --lora, hold the base in int8 or int4.")] = None,
     freeze: Annotated[list[str] | None, Option(metavar="PART", help="router or experts. Repeatable.")] = None,
     tensorboard: Annotated[bool | None, Option("--tensorboard", help="Also write TensorBoard events.")] = None,
     resume: Resume = False,
@@ -57,9 +58,8 @@ def train(
     from sparsegate.cli import display
 
     options = {"preset": preset, "size": size, "steps": steps, "seed": seed, "tokenizer": tokenizer}
-    settings = _settings(
-        config, assignments, **options, from_model=from_model, lora=lora, freeze=freeze, tensorboard=tensorboard
-    )
+    tuning = {"from_model": from_model, "lora": lora, "quantize": quantize, "freeze": freeze}
+    settings = _settings(config, assignments, **options, **tuning, tensorboard=tensorboard)
     with display.notes(), display.training_progress() as on_step:
         result = training.train(data or [], out, settings, resume=resume, on_step=on_step)
     display.show_json(asdict(result)) if json else display.show_run(result)
@@ -115,6 +115,10 @@ def evaluate(
         with display.scoring_progress() as on_batch:
             result = training.evaluate(loaded, data, context, windows, on_batch)
     display.show_json(asdict(result)) if json else display.show_evaluation(result)
+
+
+app.command()(convert.quantize)
+app.command()(convert.export)
 
 
 def _settings(config: Path | None, assignments: list[str] | None, **options: Any) -> dict[str, Any]:

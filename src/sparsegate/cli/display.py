@@ -93,6 +93,12 @@ def scoring_progress() -> Iterator[Callable[[int], None]]:
         yield lambda tokens: status.update(f"Scored {tokens:,} tokens")
 
 
+@contextmanager
+def writing_progress() -> Iterator[Callable[[int, int], None]]:
+    with _console(stderr=True).status("Reading") as status:
+        yield lambda done, total: status.update(f"Wrote {done / 2**20:,.0f} of {total / 2**20:,.0f} MiB")
+
+
 def show_json(result: dict[str, Any]) -> None:
     print(json.dumps(result))
 

@@ -14,6 +14,7 @@ from sparsegate.hf.checkpoints import load
 from sparsegate.hf.language_model import CausalLM
 from sparsegate.hf.linears import use_fast_linears
 from sparsegate.hf.lora import add_lora, fuse_lora, load_lora
+from sparsegate.hf.quantization import quantize_experts
 from sparsegate.hf.replay import record_routes, replay_routes
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "fuse_lora",
     "load",
     "load_lora",
+    "quantize_experts",
     "record_routes",
     "replay_routes",
     "use_fast_linears",

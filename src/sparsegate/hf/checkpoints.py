@@ -6,32 +6,35 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from sparsegate.hf.language_model import CausalLM
 from sparsegate.hf.lora import load_lora
+from sparsegate.hf.quantization import check_quantizable, quantize_experts
 from sparsegate.hf.tokenizer import TransformersTokenizer
+from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
 
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def load(source: str | Path, dtype: torch.dtype | None = None) -> CausalLM:
+def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | None = None) -> CausalLM:
     """Load a causal language model, or an adapter with the base that it names, in eval mode.
 
     Args:
         source: a folder or a hub id.
         dtype: the default is the checkpoint's.
+        quantize: "int8" or "int4", for the routed experts.
     """
     # An adapter records its base by this name, and must find it from any directory.
     name = str(Path(source).resolve() if Path(source).is_dir() else source)
     try:
         if _file(name, ADAPTER_CONFIG) is None:
-            sources, model = [name], _model(name, dtype)
+            sources, model = [name], _model(name, dtype, quantize)
         else:
             sources = [name, _base_of(name)]
-            model = load_lora(_model(sources[1], dtype), name)
+            model = load_lora(_model(sources[1], dtype, quantize), name)
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are cut short or damaged ({error}); copy them again.") from error
     except ValueError as error:
@@ -50,16 +53,38 @@ def _file(source: str, name: str) -> str | None:
     )
 
 
-def _model(source: str, dtype: torch.dtype | None) -> Any:
+def _model(source: str, dtype: torch.dtype | None, quantize: str | None) -> Any:
+    # Experts that are to be quantised need not be widened first.
+    widen_later = quantize is not None and dtype == torch.float32
+    first = None if widen_later else dtype
+    _check_before_reading(source, first, quantize)
     model, report = AutoModelForCausalLM.from_pretrained(
-        source, dtype=dtype or "auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        source, dtype=first or "auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random
         raise ValueError(
             f"{source} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}; "
             "give a whole checkpoint of a causal language model."
         )
-    return model
+    if quantize is not None:
+        quantize_experts(model, quantize)
+    return model.float() if widen_later else model
+
+
+def _check_before_reading(source: str, dtype: torch.dtype | None, quantize: str | None) -> None:
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    if quantize is not None:
+        check_quantizable(outline, quantize)
+    if getattr(config, "quantization_config", None):
+        return  # its size does not follow from its shapes
+    needed = outline.num_parameters() * (dtype or config.dtype or torch.bfloat16).itemsize
+    if needed > (free := free_memory(torch.device("cpu"))):
+        raise MemoryError(
+            f"{source} needs {gibibytes(needed)} to load in transformers, and {gibibytes(free)} is free; choose a "
+            "smaller model or dtype, or store it with `sparsegate quantize` if our decoder holds its family."
+        )
 
 
 def _base_of(adapter: str) -> str:

@@ -17,6 +17,7 @@ from sparsegate.hf.balancing import Balancer
 from sparsegate.hf.hooks import layers_of
 from sparsegate.hf.linears import can_fuse_loss, fused_loss, use_fast_linears
 from sparsegate.hf.lora import add_lora, lora_config
+from sparsegate.hf.quantization import has_quantized_experts
 from sparsegate.models.generation import generate
 from sparsegate.models.interface import IGNORE
 from sparsegate.models.storage import staged
@@ -90,6 +91,8 @@ class CausalLM(nn.Module):
         if lora is not None and "experts" in freeze:
             raise ValueError("LoRA trains only the experts, so freezing them leaves nothing; choose one of the two.")
         if lora is None:
+            if has_quantized_experts(self.model):
+                raise ValueError("The model's experts are quantised, so only adapters can train on it; give a rank.")
             if self.lora_rank is not None:
                 self.model = self.model.merge_and_unload()
             self.model.requires_grad_(True)

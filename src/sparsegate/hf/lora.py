@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from sparsegate.hf.anatomy import find_blocks, is_experts
 from sparsegate.hf.backend import NAME, use_backend
+from sparsegate.hf.quantization import has_quantized_experts, unquantized_shapes
 
 _KEYWORDS = {"gate_up_proj": "up_lora", "up_proj": "up_lora", "down_proj": "down_lora"}
 
@@ -34,7 +35,8 @@ def add_lora(model: nn.Module, rank: int = 8, alpha: float | None = None, **opti
         if hasattr(block.experts, name)
     }
     options = {"target_modules": [], "target_parameters": sorted(targets), **options}
-    return fuse_lora(get_peft_model(model, lora_config(model, rank, alpha, **options)))
+    with unquantized_shapes(model):
+        return fuse_lora(get_peft_model(model, lora_config(model, rank, alpha, **options)))
 
 
 def lora_config(model: Any, rank: int, alpha: float | None = None, **options: Any) -> LoraConfig:
@@ -48,7 +50,7 @@ def lora_config(model: Any, rank: int, alpha: float | None = None, **options: An
 
 def load_lora(model: nn.Module, adapter: str | Path, *, trainable: bool = False) -> PeftModel:
     """Add a saved PEFT adapter, from a folder or a hub id, and fuse whatever part of it is on experts."""
-    with catch_warnings():
+    with catch_warnings(), unquantized_shapes(model):
         # PEFT would only warn, and leave those adapters untrained.
         filterwarnings("error", "Found missing adapter keys")
         try:
@@ -89,6 +91,11 @@ class ParamWrapper(layer.ParamWrapper):  # type: ignore[misc]
         a, b = zip(*map(self._factors, names), strict=True)
         factors = (a[0], b[0]) if len(names) == 1 else (torch.cat(a, 1), torch.cat(b, 2))
         return self.base_layer(x, *args, **kwargs, **{_KEYWORDS[self.parameter_name]: factors})
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        if has_quantized_experts(self):
+            raise ValueError("An adapter cannot merge into quantised experts; load it on the unquantised model first.")
+        super().merge(*args, **kwargs)
 
     def _factors(self, name: str) -> tuple[Tensor, Tensor]:
         """A [E, rank, in] and the scaled B [E, out, rank], from PEFT's [E * rank, in] and [out, rank * E]."""

@@ -1,13 +1,19 @@
 """A stack of feed-forward experts."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsegate import functional
+from sparsegate.kernels.quantization import shape_of
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.initialization import initialize
+
+FACTORS = ("up_a", "up_b", "down_a", "down_b")
+_LORA_SCALE = 2.0  # alpha / rank
 
 
 class Experts(nn.Module):
@@ -30,8 +36,11 @@ class Experts(nn.Module):
         fused = self.config.activation != "linear" and not (self.training and self.config.expert_dropout)
         activation: str | Callable[[Tensor], Tensor] = self.config.activation if fused else self._activate
         return functional.experts(
-            x, expert_ids, weights, self.up, self.down, activation, self.backend, max_rows=max_rows
+            x, expert_ids, weights, self.up, self.down, activation, self.backend, max_rows=max_rows, **self._updates()
         )
+
+    def _updates(self) -> dict[str, Any]:
+        return {}
 
     def _activate(self, hidden: Tensor) -> Tensor:
         if self.config.activation != "linear":
@@ -39,5 +48,44 @@ class Experts(nn.Module):
         return nn.functional.dropout(hidden, self.config.expert_dropout, self.training)
 
     def extra_repr(self) -> str:
-        count, d_model, width = self.down.shape
+        count, d_model, width = shape_of(self.down)
         return f"{count} x ({d_model} -> {width} -> {d_model}), {self.config.activation}"
+
+
+class LoraExperts(Experts):
+    """Frozen experts with trained low-rank updates (arXiv:2106.09685).
+
+    Args:
+        merged: whether the state dict holds their sum, or the factors beside the experts. Quantised experts need the
+            latter: rounding their sum to 8 or 4 bits would lose most of a small update.
+    """
+
+    def __init__(self, experts: Experts, rank: int, *, merged: bool) -> None:
+        super().__init__(experts.config, count=0, width=1, backend=experts.backend)
+        self.up, self.down, self.rank, self.merged = experts.up, experts.down, rank, merged
+        self.up_a, self.up_b = _factors(experts.up, rank)
+        self.down_a, self.down_b = _factors(experts.down, rank)
+
+    def _updates(self) -> dict[str, Any]:
+        return {"up_lora": (self.up_a * _LORA_SCALE, self.up_b), "down_lora": (self.down_a * _LORA_SCALE, self.down_b)}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.merged:
+            destination[f"{prefix}up"] = with_update(self.up, self.up_a, self.up_b)
+            destination[f"{prefix}down"] = with_update(self.down, self.down_a, self.down_b)
+        else:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+
+@torch.no_grad()
+def with_update(weight: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """A stack of experts [E, N, D] plus the product of its factors, [E, rank, D] and [E, N, rank]."""
+    return weight.to(first.dtype).baddbmm(second, first, alpha=_LORA_SCALE)
+
+
+def _factors(weight: Tensor, rank: int) -> tuple[nn.Parameter, nn.Parameter]:
+    count, outputs, inputs = shape_of(weight)
+    dtype = weight.dtype if weight.is_floating_point() else torch.float32
+    first = weight.new_empty(count, rank, inputs, dtype=dtype)
+    nn.init.uniform_(first, -1 / math.sqrt(inputs), 1 / math.sqrt(inputs))
+    return nn.Parameter(first), nn.Parameter(weight.new_zeros(count, outputs, rank, dtype=dtype))

@@ -61,13 +61,26 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
     save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, metadata)
 
 
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Name the file in a fault of its format."""
+    try:
+        yield
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"{file} is cut short or damaged ({error}); copy it again from its source.") from error
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    with reading(file):
+        if not isinstance(values := json.loads(file.read_bytes()), dict):
+            raise ValueError("it holds no JSON object")
+    return values
+
+
 def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return the tensors and the metadata of a safetensors file."""
-    try:
-        with safe_open(file, "pt") as stored:
-            return {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
-    except SafetensorError as error:
-        raise ValueError(f"{file} is cut short or damaged ({error}); copy it again from its source.") from error
+    with reading(file), safe_open(file, "pt") as stored:
+        return {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
 
 
 def read_description(file: Path, kind: type[Model]) -> Model:

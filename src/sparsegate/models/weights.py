@@ -8,6 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparsegate import functional
+from sparsegate.kernels.quantization import DTYPES, STEP
+from sparsegate.layers import MoE
+from sparsegate.layers.experts import LoraExperts
+
 
 class _SkipInitialization(TorchFunctionMode):
     """The first random draw on the meta device imports torch's compiler, which takes seconds."""
@@ -25,19 +30,30 @@ def without_weights() -> Iterator[None]:
         yield
 
 
-def assign_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
-    """Make `weights` the model's own. `origin` names them in an error."""
+def check_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
+    """Give a weightless model the adapters that `weights` hold, and refuse any misfit. `origin` names them then."""
+    for prefix, layer in list(model.named_modules()):
+        if isinstance(layer, MoE) and (first := weights.get(f"{prefix}.experts.up_a")) is not None and first.ndim == 3:
+            with without_weights():
+                layer.experts = LoraExperts(layer.experts, first.shape[1], merged=False)
     wanted = model.state_dict(keep_vars=True)
     for name in sorted(wanted.keys() | weights.keys()):
         if name not in wanted or name not in weights or not _fits(weights[name], wanted[name]):
             raise ValueError(f"{origin} does not fit the config.json beside it: see {name}.")
-        if wanted[name].is_floating_point() and not weights[name].is_floating_point():
+
+
+def assign_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
+    """Make `weights` a weightless model's own. Quantised ones are frozen."""
+    check_weights(model, weights, origin)
+    for name, weight in weights.items():
+        if functional.is_quantized(weight):
             owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, nn.Parameter(weights[name], requires_grad=False))
+            setattr(model.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
     model.load_state_dict(weights, assign=True)
 
 
 def _fits(weight: Tensor, wanted: Tensor) -> bool:
-    if weight.dtype in (torch.int8, torch.uint8):
-        return weight.ndim > 1 and weight.shape[:-1] == wanted.shape[:-1]
-    return weight.shape == wanted.shape
+    for kind, dtype in DTYPES.items():
+        if weight.dtype == dtype and wanted.ndim > 1 and wanted.shape[-1] % STEP == 0:
+            return weight.shape == functional.quantized_shape(wanted.shape, kind)
+    return weight.shape == wanted.shape and weight.is_floating_point() == wanted.is_floating_point()

@@ -1,56 +1,13 @@
 """Choosing what trains in a decoder of ours. `sparsegate.hf` does the same for transformers' models."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
 from sparsegate import functional
-from sparsegate.layers import Balancing, Experts, MoE
+from sparsegate.layers import Balancing, MoE
+from sparsegate.layers.experts import FACTORS, LoraExperts
 from sparsegate.models import Decoder, DecoderConfig
 from sparsegate.models.storage import validate
 from sparsegate.training.settings import Settings
-
-_LORA_SCALE = 2.0  # alpha / rank
-
-
-class LoraExperts(Experts):
-    """Frozen experts with trained low-rank updates (arXiv:2106.09685). Its state dict holds the two merged."""
-
-    def __init__(self, experts: Experts, rank: int) -> None:
-        super().__init__(experts.config, count=0, width=1)
-        self.up, self.down = experts.up, experts.down
-        self.up_a, self.up_b = _factors(experts.up, rank)
-        self.down_a, self.down_b = _factors(experts.down, rank)
-
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, max_rows: int | None = None) -> Tensor:
-        plain = self.config.activation != "linear" and not self.config.expert_dropout
-        activation: str | Callable[[Tensor], Tensor] = self.config.activation if plain else self._activate
-        up_lora, down_lora = (self.up_a * _LORA_SCALE, self.up_b), (self.down_a * _LORA_SCALE, self.down_b)
-        return functional.experts(
-            x,
-            expert_ids,
-            weights,
-            self.up,
-            self.down,
-            activation,
-            up_lora=up_lora,
-            down_lora=down_lora,
-            max_rows=max_rows,
-        )
-
-    @torch.no_grad()
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}up"] = self.up.baddbmm(self.up_b, self.up_a, alpha=_LORA_SCALE)
-        destination[f"{prefix}down"] = self.down.baddbmm(self.down_b, self.down_a, alpha=_LORA_SCALE)
-
-
-def _factors(weight: Tensor, rank: int) -> tuple[nn.Parameter, nn.Parameter]:
-    count, outputs, inputs = weight.shape
-    first = weight.new_empty(count, rank, inputs).uniform_(-1 / math.sqrt(inputs), 1 / math.sqrt(inputs))
-    return nn.Parameter(first), nn.Parameter(weight.new_zeros(count, outputs, rank))
 
 
 def reconfigured(model: Decoder, settings: Settings) -> Decoder:
@@ -62,10 +19,8 @@ def reconfigured(model: Decoder, settings: Settings) -> Decoder:
         config["moe"] |= validate(Balancing, settings.moe).model_dump(exclude_unset=True)
         if settings.lora or "router" in settings.freeze:
             config["moe"]["bias_rate"] = 0.0  # a frozen router's bias stays too
-    with torch.device("meta"):
-        rebuilt = Decoder(validate(DecoderConfig, config), model.tokenizer)
-    rebuilt.load_state_dict(model.float().state_dict(), assign=True)
-    return rebuilt
+    weights = model.float().state_dict()
+    return Decoder.of_weights(validate(DecoderConfig, config), weights, model.tokenizer, str(settings.from_model))
 
 
 def choose_trained_parts(model: Decoder, settings: Settings) -> None:
@@ -76,8 +31,23 @@ def choose_trained_parts(model: Decoder, settings: Settings) -> None:
         )
     if settings.lora:
         model.requires_grad_(False)
+    elif any(map(functional.is_quantized, model.parameters())):
+        raise ValueError(f"{settings.from_model} is quantised, so only adapters can train on it; add --lora 8.")
     for layer in layers:
         if settings.lora:
-            layer.add_module("experts", LoraExperts(layer.experts, settings.lora))
+            _train_adapters(layer, settings.lora)
         for part in settings.freeze:
             layer.get_submodule(part).requires_grad_(False)
+
+
+def _train_adapters(layer: MoE, rank: int) -> None:
+    experts = layer.experts
+    if not isinstance(experts, LoraExperts):
+        layer.experts = LoraExperts(experts, rank, merged=not any(map(functional.is_quantized, experts.parameters())))
+    elif experts.rank == rank:
+        for name in FACTORS:
+            experts.get_parameter(name).requires_grad_()
+    else:
+        raise ValueError(
+            f"The model has adapters of rank {experts.rank}, not {rank}; go on with that rank, or start from its base."
+        )

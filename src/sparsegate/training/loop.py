@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import torch
 
+from sparsegate.checkpoints.hub import ADAPTER_FILE
 from sparsegate.functional.losses import expert_counts
 from sparsegate.layers import MoE, record_routes
-from sparsegate.loading import ADAPTER_FILE
 from sparsegate.models.decoder import CONFIG_FILE
 from sparsegate.models.running import module_of
 from sparsegate.models.storage import staged

@@ -120,6 +120,7 @@ class Settings(Architecture):
 
     from_model: str | None = None
     lora: Annotated[int, Field(gt=0, le=4096)] | None = None
+    quantize: Literal["int8", "int4"] | None = None
     freeze: tuple[Literal["router", "experts"], ...] = ()
 
     context: Annotated[int, Field(gt=0, le=MAX_CONTEXT)]
@@ -159,6 +160,8 @@ class Settings(Architecture):
         settings = validate(cls, defaults | dict(given))
         if settings.lora and "experts" in settings.freeze:
             raise ValueError("LoRA trains only the experts, so freezing them leaves nothing; choose one of the two.")
+        if settings.quantize and not settings.lora:
+            raise ValueError(f"quantize={settings.quantize!r} freezes the weights, so it needs --from and --lora.")
         if settings.from_model is None:
             settings.decoder_config(settings.vocab_size, settings.context)
         else:

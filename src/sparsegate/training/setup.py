@@ -47,7 +47,7 @@ def pretrained_model(settings: Settings, *, fit_context: bool) -> tuple[TrainSte
     log.info("Loading %s.", settings.from_model)
     # Small updates vanish in bfloat16, so only frozen weights may be kept in it.
     dtype = choose_precision(settings) if settings.lora else torch.float32
-    model: Any = load(settings.from_model, dtype, device=settings.device)
+    model: Any = load(settings.from_model, dtype, settings.quantize, device=settings.device, prefer_transformers=True)
     if fit_context:
         settings = settings.model_copy(update={"context": min(settings.context, model.max_length)})
     torch.manual_seed(settings.seed)

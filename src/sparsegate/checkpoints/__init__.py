@@ -1,0 +1,8 @@
+"""Stored models as our decoder: our own folders and those of transformers, read and written a tensor at a time."""
+
+from sparsegate.checkpoints.exporting import export
+from sparsegate.checkpoints.families import UnsupportedError
+from sparsegate.checkpoints.reading import Checkpoint
+from sparsegate.checkpoints.writing import quantize
+
+__all__ = ["Checkpoint", "UnsupportedError", "export", "quantize"]

@@ -1,0 +1,47 @@
+"""Finding a model's files, in a folder or on the hub."""
+
+from pathlib import Path
+
+from sparsegate.checkpoints.tensors import INDEX_FILE, weight_files
+from sparsegate.models.decoder import CONFIG_FILE
+from sparsegate.models.tokenizer import TOKENIZER_FILES
+
+ADAPTER_FILE = "adapter_config.json"
+
+
+def fetch_description(name: str) -> Path:
+    """A folder with the model's small files. From the hub they come first, so that a refusal costs no download."""
+    small = [CONFIG_FILE, ADAPTER_FILE, INDEX_FILE, *TOKENIZER_FILES]
+    folder = Path(name) if Path(name).exists() else _download(name, small)
+    if not ((folder / CONFIG_FILE).is_file() or (folder / ADAPTER_FILE).is_file()):
+        raise FileNotFoundError(
+            f"{name} is not a folder with a {CONFIG_FILE}; give a model's folder, or a run's once it has a checkpoint."
+        )
+    return folder
+
+
+def has_weights(folder: Path) -> bool:
+    return all((folder / file).is_file() for file in weight_files(folder))
+
+
+def fetch_weights(name: str, folder: Path) -> None:
+    """Add the weights, of the same revision, to the folder that `fetch_description` gave."""
+    if not (Path(name).exists() or has_weights(folder)):
+        _download(name, weight_files(folder), revision=folder.name)
+
+
+def _download(name: str, files: list[str], revision: str | None = None) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files, revision=revision))
+    except huggingface_hub.errors.HFValidationError:
+        raise FileNotFoundError(f"{name} does not exist; give a model's folder or a hub id.") from None
+    except huggingface_hub.errors.LocalEntryNotFoundError as error:
+        raise FileNotFoundError(
+            f"{name} is not a folder here, and could not be fetched from the hub; check the name and the network."
+        ) from error
+    except huggingface_hub.errors.RepositoryNotFoundError as error:
+        raise FileNotFoundError(
+            f"{name} is neither a folder here nor an open model on the hub; check the name, or run: hf auth login"
+        ) from error

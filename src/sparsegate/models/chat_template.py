@@ -1,0 +1,92 @@
+"""Chat templates, rendered as transformers renders them. A template is a stranger's code, so it runs in a sandbox."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """A Jinja template, and the special tokens that it may name, such as `eos_token`."""
+
+    source: str
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+
+    def __call__(self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = False) -> str:
+        given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
+        try:
+            return _compile(self.source).render({**self.special_tokens, **given})
+        except (TemplateError, TypeError, ArithmeticError, RecursionError) as error:
+            raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks a reply for other tools, and leaves the text as it is."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_body"), [], [], body).set_lineno(line)
+
+    def _body(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+class _Namespace(Namespace):
+    """Python looks up special methods among a namespace's values, so a template may not set any."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            _refuse(f"a namespace may not hold {name!r}")
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """Stands in for the class, whose unbound methods would change what the sandbox guards."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(
+        raise_exception=_refuse,
+        strftime_now=lambda format: datetime.now().strftime(format),
+        namespace=_Namespace,
+        dict=_Dict(),
+    )
+    return sandbox.from_string(source)

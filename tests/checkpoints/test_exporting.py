@@ -1,0 +1,75 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sparsegate as sg
+from sparsegate.models import Decoder
+from tests.checkpoints.samples import IDS, distance, our_model, their_model, tokenizer
+
+SWIGLU = {"activation": "swiglu"}
+
+
+@pytest.mark.parametrize(
+    ("family", "preset", "moe", "settings"),
+    [
+        ("llama", None, {}, {"tie_embeddings": True}),
+        ("mixtral", "mixtral", {"routed_scale": 2.5}, {"head_dim": 10, "rope_theta": 99.0}),
+        ("mixtral", "st-moe", {}, {}),
+        ("granitemoe", "mixtral", {}, {"residual_scale": 0.5, "logit_divisor": 3.0}),
+        ("olmoe", "olmoe", {}, {"qk_norm": "all"}),
+        ("qwen3_moe", "mixtral", {}, {"qk_norm": "head", "dense_layers": [0]}),
+        ("qwen2_moe", "olmoe", {}, {}),
+        ("qwen2_moe", "switch", SWIGLU, {"dense_layers": [1]}),
+        ("qwen2_moe", "deepseek-moe", {}, {}),
+        ("qwen2_moe", "deepseek-moe", {"shared_gate": True}, {"qkv_bias": True}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+def test_transformers_gives_our_logits_and_tokens(family, preset, moe, settings, tmp_path):
+    ours = our_model(preset, moe, **settings)
+    sg.export(ours, tmp_path)
+    theirs, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert theirs.config.model_type == family
+    assert not any(report.values())
+    assert distance(theirs(IDS).logits, ours(IDS)) < 1e-5
+
+    text, their_tokenizer = "the  cat é猫 1234<|endoftext|>", AutoTokenizer.from_pretrained(tmp_path)
+    assert their_tokenizer(text).input_ids == tokenizer().encode(text)
+    assert their_tokenizer.decode(tokenizer().encode(text)) == text
+    assert [their_tokenizer.eos_token_id] == theirs.generation_config.eos_token_id == list(tokenizer().end_ids)
+
+    back = sg.load(tmp_path)
+    assert isinstance(back, Decoder)
+    assert distance(back(IDS), ours(IDS)) < 1e-5
+
+
+def test_a_folder_is_exported_in_the_dtype_asked_for(tmp_path):
+    our_model().save(tmp_path / "ours")
+    sg.export(tmp_path / "ours", tmp_path / "out", "bfloat16")
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert torch.equal(theirs.lm_head.weight, sg.load(tmp_path / "ours").head.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "reason"),
+    [
+        ("deepseek-v3", {}, "moe.score='sigmoid'"),
+        ("switch", {}, "moe.activation='relu'"),
+        ("expert-choice", {}, "moe.router='expert-choice'"),
+        ("st-moe", {"dense_layers": [0]}, r"dense_layers=\[0\]"),
+        ("mixtral", {"qk_norm": "head", "residual_scale": 0.5}, "qk_norm='head'"),
+        (None, {"qkv_bias": True}, "qkv_bias=True"),
+        (None, {"num_heads": 6, "head_dim": 8}, "do not divide"),
+    ],
+)
+def test_a_model_that_no_family_expresses_is_refused_with_the_reason(preset, settings, reason, tmp_path):
+    with pytest.raises(ValueError, match=reason):
+        sg.export(our_model(preset, **settings), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_checkpoint_of_another_family_needs_no_export(tmp_path):
+    their_model("mixtral", sliding_window=3).save_pretrained(tmp_path / "in")
+    with pytest.raises(ValueError, match="needs no export"):
+        sg.export(tmp_path / "in", tmp_path / "out")

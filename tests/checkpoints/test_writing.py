@@ -1,0 +1,146 @@
+import os
+import shutil
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import sparsegate as sg
+from sparsegate.checkpoints.tensors import Form, stream_tensors
+from sparsegate.checkpoints.writing import claimed
+from tests.checkpoints.samples import IDS, distance, our_model, their_model
+
+COMMANDS = pytest.mark.parametrize("command", [sg.quantize, sg.export])
+
+
+@pytest.fixture
+def source(tmp_path):
+    our_model().save(tmp_path / "source")
+    return tmp_path / "source"
+
+
+def bits(model):
+    """The last two words of the names of the weights, by their width."""
+    found = {}
+    for name, weight in model.named_parameters():
+        assert weight.requires_grad == weight.is_floating_point()
+        width = {torch.uint8: 4, torch.int8: 8, torch.float32: 32}[weight.dtype]
+        found.setdefault(width, set()).add(".".join(name.split(".")[-2:]))
+    return found
+
+
+def test_routed_experts_take_four_bits_and_routers_and_norms_stay(tmp_path):
+    their_model("qwen2_moe").save_pretrained(tmp_path)
+    four, eight = bits(sg.load(tmp_path, quantize="int4")), bits(sg.load(tmp_path, quantize="int8"))
+    assert four[4] == {"experts.up", "experts.down"}
+    assert four[8] >= {"embedding", "head", "attention.qkv", "attention.out", "shared.up", "feed_forward.down"}
+    assert four[32] >= {"router.weight", "feed_forward.shared_gate", "norm.weight", "attention.qkv_bias"}
+    assert eight == {8: four[4] | four[8], 32: four[32]}
+
+
+def test_a_dense_models_feed_forward_blocks_take_four_bits(tmp_path):
+    our_model(None).save(tmp_path)
+    assert bits(sg.load(tmp_path, quantize="int4"))[4] == {"feed_forward.up", "feed_forward.down"}
+
+
+@pytest.mark.parametrize(("family", "kind", "tolerance"), [("granitemoe", "int8", 0.05), ("qwen2_moe", "int4", 0.2)])
+def test_a_stored_model_is_the_one_quantised_at_load(family, kind, tolerance, tmp_path):
+    theirs = their_model(family, num_experts_per_tok=5)  # so that no rounding changes a route
+    theirs.save_pretrained(tmp_path / "in", max_shard_size="100KB")
+    stored = sg.load(sg.quantize(tmp_path / "in", tmp_path / "out", kind))
+    assert torch.equal(stored(IDS), sg.load(tmp_path / "in", quantize=kind)(IDS))
+    assert torch.equal(stored(IDS), sg.load(tmp_path / "out", "bfloat16", kind)(IDS))
+    assert 0 < distance(stored(IDS), theirs(IDS).logits) < tolerance
+    exported = AutoModelForCausalLM.from_pretrained(sg.export(stored, tmp_path / "back"))
+    assert distance(exported(IDS).logits, stored(IDS)) < 0.05
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's table of mappings")
+def test_a_stored_model_is_memory_mapped(source, tmp_path):
+    model = sg.load(sg.quantize(source, tmp_path / "out", "int4"))
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path / "out") in line]
+    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    assert all(any(weight.data_ptr() in span for span in spans) for weight in model.parameters())
+
+
+def test_a_matrix_of_another_width_stays_with_a_note(tmp_path, caplog):
+    our_model(moe={"d_expert": 20}).save(tmp_path)
+    assert bits(sg.load(tmp_path, quantize="int4"))[4] == {"experts.up"}
+    assert "2 matrices, such as blocks.0.feed_forward.experts.down" in caplog.text
+
+
+def test_what_cannot_be_quantised_is_refused_and_leaves_nothing(source, tmp_path):
+    our_model(None, d_model=24, d_ff=20).save(tmp_path / "narrow")
+    their_model("mixtral", sliding_window=3).save_pretrained(tmp_path / "windowed")
+    sg.quantize(source, tmp_path / "eight", "int8")
+    spoilt = our_model()
+    spoilt.head.data[3, 3] = torch.nan
+    spoilt.save(tmp_path / "spoilt")
+    for name, kind, message in [
+        ("source", "int3", "choose int8 or int4"),
+        ("narrow", "int8", "none can be quantised"),
+        ("windowed", "int8", "sliding_window=3.*--quantize int8"),
+        ("eight", "int4", "quantised already"),
+        ("spoilt", "int8", "In head of .*NaN"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            sg.quantize(tmp_path / name, tmp_path / "out", kind)
+        assert not (tmp_path / "out").exists()
+
+
+@COMMANDS
+def test_a_folder_with_anything_in_it_is_left_alone(command, source, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/model.safetensors").write_text("precious")
+    for folder in (source, tmp_path / "theirs", command(source, tmp_path / "done")):
+        before = {file: file.read_bytes() for file in folder.iterdir()}
+        with pytest.raises(FileExistsError, match="already holds"):
+            command(source, folder)
+        assert {file: file.read_bytes() for file in folder.iterdir()} == before
+    with claimed(tmp_path / "busy"), pytest.raises(BlockingIOError):
+        command(source, tmp_path / "busy")
+
+
+@COMMANDS
+def test_a_kill_at_any_moment_leaves_no_model_and_the_command_runs_again(command, source, tmp_path, monkeypatch):
+    """A kill leaves the folder as it is at that moment, so copy it at each."""
+    moments, replace = (tmp_path / f"killed-{i}" for i in count()), os.replace
+
+    def snapshot(*_):
+        shutil.copytree(tmp_path / "out", next(moments))
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "replace", lambda *paths: (snapshot(), replace(*paths)))
+        command(source, tmp_path / "out", on_progress=lambda done, total: done == total and snapshot())
+    whole = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    killed = list(tmp_path.glob("killed-*"))
+    assert len(killed) == len(whole) + 1
+    for folder in killed:
+        with pytest.raises(FileNotFoundError, match=r"config\.json"):
+            sg.load(folder)
+        assert {file.name: file.read_bytes() for file in command(source, folder).iterdir()} == whole
+
+
+def test_a_full_disk_is_refused_before_the_work(source, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    with pytest.raises(OSError, match="the disk has"):
+        sg.quantize(source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+_DTYPES = st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.int8, torch.uint8])
+
+
+@given(st.lists(st.tuples(st.lists(st.integers(0, 5), min_size=1, max_size=3), _DTYPES), max_size=5))
+def test_the_library_reads_what_is_streamed(tmp_path_factory, forms):
+    tensors = {f"é{i}": (torch.rand(shape) * 99).to(dtype) for i, (shape, dtype) in enumerate(forms)}
+    file = tmp_path_factory.mktemp("streamed") / "weights"
+    forms = {name: Form(tuple(each.shape), each.dtype) for name, each in tensors.items()}
+    stream_tensors(file, forms, lambda name: tensors[name].split(2))
+    torch.testing.assert_close(load_file(file), tensors, rtol=0, atol=0)
