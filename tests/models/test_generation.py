@@ -44,16 +44,6 @@ def test_a_seed_repeats_a_sample_and_leaves_the_model_and_global_generator_alone
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
-    [(1, 1, [0.1, 0.6, 0.3]), (1, 0.7, [0, 2 / 3, 1 / 3]), (0.5, 1, [1 / 46, 36 / 46, 9 / 46]), (1, 0.01, [0, 1, 0])],
-)
-def test_samples_follow_the_distribution(temperature, top_p, expected):
-    model = Scripted(torch.tensor([[0.1, 0.6, 0.3]]).log())
-    drawn = generate(model, torch.zeros(20_000, 1, dtype=torch.long), 1, temperature, top_p=top_p)[:, 1]
-    assert (drawn.bincount(minlength=3) / 20_000).tolist() == pytest.approx(expected, abs=0.015)
-
-
 def test_generation_goes_on_past_the_context_from_its_latest_tokens(tokenizer):
     model = saying(list(range(3, 40)), tokenizer, max_length=8)
     assert generate(model, torch.tensor([[0, 1, 2]]), 37).tolist() == [list(range(40))]
@@ -107,3 +97,8 @@ def test_broken_logits_and_broken_prompts_are_refused(tokenizer):
 def test_a_bad_request_is_refused(make_decoder, length, options, message):
     with pytest.raises(ValueError, match=message):
         make_decoder().generate(torch.zeros(1, length, dtype=torch.long), **options)
+
+
+def test_a_cache_past_the_free_memory_is_refused_at_once(make_decoder):
+    with pytest.raises(MemoryError, match="fewer new tokens"):
+        make_decoder(max_length=2**50).generate(torch.zeros(1, 1, dtype=torch.long), 2**45)

@@ -1,5 +1,6 @@
 """The experts op and the pure losses: functions of tensors, with no state."""
 
+from sparsegate.functional.attention import attention, attention_cache
 from sparsegate.functional.embedding import embedding
 from sparsegate.functional.losses import (
     balance_loss,
@@ -17,6 +18,8 @@ from sparsegate.kernels.quantization import dequantize, is_quantized, quantize, 
 
 __all__ = [
     "Activation",
+    "attention",
+    "attention_cache",
     "balance_loss",
     "choose_backend",
     "competitive_loss",

@@ -14,7 +14,7 @@ from sparsegate.kernels.backends import choose_backend
 IGNORED = -100
 
 
-def _can_fuse(*tensors: Tensor) -> bool:
+def can_fuse(*tensors: Tensor) -> bool:
     """`torch.compile` fuses these functions itself, and a subclass of Tensor may have no memory of its own."""
     return not torch.compiler.is_compiling() and all(
         type(each) in (Tensor, torch.nn.Parameter)
@@ -25,7 +25,7 @@ def _can_fuse(*tensors: Tensor) -> bool:
 
 
 @cache
-def _kernels() -> ModuleType:
+def kernels() -> ModuleType:
     from sparsegate.kernels.cpu import rowwise
 
     return rowwise
@@ -36,19 +36,19 @@ class _RmsNorm(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
-        return _kernels().norm.forward(x, weight, eps)
+        return kernels().norm.forward(x, weight, eps)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        return *_kernels().norm.backward(grad.view_as(x), x, weight.view(x.shape[-1:]), ctx.eps), None
+        return *kernels().norm.backward(grad.view_as(x), x, weight.view(x.shape[-1:]), ctx.eps), None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Scale each row of x [..., D] to a root mean square of 1, and then by weight [D]."""
-    if _can_fuse(x, weight) and x.dim() and weight.shape == x.shape[-1:]:
-        return _RmsNorm.apply(x, weight, eps)
+    if can_fuse(x, weight) and x.dim() and weight.shape == x.shape[-1:]:
+        return _RmsNorm.apply(x, weight, eps) if torch.is_grad_enabled() else kernels().norm.forward(x, weight, eps)
     return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
 
 
@@ -57,7 +57,7 @@ class _Rotary(Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.heads = heads
-        return _kernels().rotary.rotate(x, cos, sin, heads)
+        return kernels().rotary.rotate(x, cos, sin, heads)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -70,18 +70,21 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
 
     Args:
         x: [..., L, H, head_dim].
-        cos: [L, head_dim / 2], of each position's angles. It gets no gradient.
+        cos: [L, head_dim / 2] or [..., L, head_dim / 2], of each position's angles. It gets no gradient.
         sin: likewise.
         heads: how many of the H heads turn. The rest, the values, pass unchanged.
     """
-    if x.dim() < 3 or not (cos.shape == sin.shape == (x.shape[-3], x.shape[-1] / 2) and 0 <= heads <= x.shape[-2]):
+    positions = x.shape[-3:-2] if cos.dim() == 2 else x.shape[:-2]
+    if x.dim() < 3 or not (cos.shape == sin.shape == (*positions, x.shape[-1] / 2) and 0 <= heads <= x.shape[-2]):
         raise ValueError(
             f"x has shape {list(x.shape)}, cos {list(cos.shape)} and sin {list(sin.shape)}, with heads={heads}; "
             "give [..., L, H, head_dim], [L, head_dim / 2] twice, and at most H."
         )
-    if _can_fuse(x, cos, sin):
+    if can_fuse(x, cos, sin):
+        if not torch.is_grad_enabled():
+            return kernels().rotary.rotate(x, cos, sin, heads)
         return _Rotary.apply(x, cos.detach(), sin.detach(), heads)
-    cos, sin = cos.detach()[:, None], sin.detach()[:, None]
+    cos, sin = cos.detach()[..., None, :], sin.detach()[..., None, :]
     low, high = x[..., :heads, :].chunk(2, -1)
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
     return torch.cat([turned.to(x.dtype), x[..., heads:, :]], -2)
@@ -90,14 +93,14 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
 class _CrossEntropy(Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
-        totals = _kernels().softmax.logsumexp(logits)
+        totals = kernels().softmax.logsumexp(logits)
         ctx.save_for_backward(logits, totals, targets)
         return totals - logits.gather(1, targets[:, None])[:, 0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _kernels().softmax.cross_entropy_backward(grad, *ctx.saved_tensors), None
+        return kernels().softmax.cross_entropy_backward(grad, *ctx.saved_tensors), None
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto") -> Tensor:
@@ -105,7 +108,7 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, backend: st
     if targets.shape != x.shape[:-1]:
         raise ValueError(f"targets has shape {list(targets.shape)}, but x has {list(x.shape)}; give one for each row.")
     x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
-    if backend == "torch" or not _can_fuse(x, weight):
+    if backend == "torch" or not can_fuse(x, weight):
         logits = linear(x, weight, backend=backend)
         return torch.nn.functional.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), targets)
     if not (scored := targets != IGNORED).all():  # a prompt or padding need not go through the largest product

@@ -161,7 +161,7 @@ class MoE(nn.Module):
         if self.shared_gate is None:
             return ids, torch.ones_like(ids, dtype=torch.float32)
         with _without_autocast(rows.device):
-            return ids, project(widen(rows), self.shared_gate).sigmoid()
+            return ids, project(widen(rows), self.shared_gate, self.router.may_fuse).sigmoid()
 
     def _is_learning(self, rows: Tensor) -> bool:
         """Whether this is a training pass that a backward pass will come through."""

@@ -1,11 +1,10 @@
-"""Causal grouped-query attention with rotary positions, and its key-value cache."""
+"""Causal grouped-query attention with rotary positions."""
 
 import math
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from sparsegate import functional
 from sparsegate.models.config import DecoderConfig
@@ -15,7 +14,7 @@ from sparsegate.models.norm import RMSNorm
 class Rotation(NamedTuple):
     """Rotary positions (arXiv:2104.09864), pairing channel i with i + half as transformers does."""
 
-    cos: Tensor  # [L, head_dim / 2]
+    cos: Tensor  # [L, head_dim / 2], or [B, L, head_dim / 2]
     sin: Tensor
 
     @classmethod
@@ -25,25 +24,11 @@ class Rotation(NamedTuple):
         return cls(angles.cos(), angles.sin())
 
 
-class KeyValueCache:
-    """One layer's keys and values so far. Its room doubles, so that a new token copies nothing old."""
+class LayerCache(NamedTuple):
+    """One layer's keys and values so far, as `functional.attention` takes them."""
 
-    def __init__(self) -> None:
-        self.length = 0
-        self._store = torch.empty(0, 0)
-
-    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Append keys and values [B, heads, L, head_dim]; return all of each."""
-        start, self.length = self.length, self.length + keys.shape[-2]
-        if self.length > self._store.shape[-2]:
-            larger = keys.new_empty(2, *keys.shape[:2], 2 * self.length, keys.shape[-1])
-            if start:
-                larger[..., :start, :] = self._store[..., :start, :]
-            self._store = larger
-        all_keys, all_values = self._store[..., : self.length, :].unbind()
-        all_keys[..., start:, :] = keys
-        all_values[..., start:, :] = values
-        return all_keys, all_values
+    store: Tensor
+    starts: Tensor
 
 
 class Attention(nn.Module):
@@ -68,24 +53,14 @@ class Attention(nn.Module):
         if self.qkv_bias is not None:
             nn.init.zeros_(self.qkv_bias)
 
-    def forward(self, x: Tensor, rotation: Rotation, cache: KeyValueCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, cache: LayerCache | None = None) -> Tensor:
         heads = functional.linear(x, self.qkv, self.qkv_bias).unflatten(-1, (-1, self.head_dim))
         if self.qk_norm:
             heads = self._normalized(heads)
         heads = functional.rotary(heads, *rotation, self.heads + self.kv_heads)
-        queries, keys, values = (t.transpose(1, 2) for t in heads.split([self.heads, self.kv_heads, self.kv_heads], 2))
-
-        length, past, visible = x.shape[1], 0, None
-        if cache is not None:
-            past = cache.length
-            keys, values = cache.extend(keys, values)
-        if past and length > 1:
-            # is_causal aligns the first query with the first key, which is wrong after cached tokens.
-            visible = torch.ones(length, past + length, dtype=torch.bool, device=x.device).tril(past)
-        mixed = scaled_dot_product_attention(
-            queries, keys, values, visible, is_causal=not past, scale=self.scale, enable_gqa=self.heads != self.kv_heads
-        )
-        return functional.linear(mixed.transpose(1, 2).flatten(2), self.out)
+        queries, keys, values = heads.split([self.heads, self.kv_heads, self.kv_heads], 2)
+        mixed = functional.attention(queries, keys, values, self.scale, *cache or ())
+        return functional.linear(mixed.flatten(2), self.out)
 
     def _normalized(self, heads: Tensor) -> Tensor:
         """Norm the queries and the keys among heads [B, L, H, head_dim], in spans as wide as each norm."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from sparsegate import functional
 from sparsegate.layers import Experts, MoE, MoEConfig
 from sparsegate.models import generation
-from sparsegate.models.attention import Attention, KeyValueCache, Rotation
+from sparsegate.models.attention import Attention, LayerCache, Rotation
+from sparsegate.models.cache import Cache
 from sparsegate.models.config import DecoderConfig
 from sparsegate.models.norm import RMSNorm
 from sparsegate.models.storage import read_description, read_tensors, staged, write_tensors
@@ -22,7 +24,8 @@ from sparsegate.models.weights import assign_weights, without_weights
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 
-Cache = list[KeyValueCache]
+_PASS_TOKENS = 2048
+"""A prompt is read this many tokens at a time, which bounds the memory of a pass."""
 
 
 class DenseFeedForward(Experts):
@@ -49,7 +52,7 @@ class Block(nn.Module):
         self.residual_scale = config.residual_scale
 
     def forward(
-        self, x: Tensor, ids: Tensor, mask: Tensor | None, rotation: Rotation, cache: KeyValueCache | None
+        self, x: Tensor, ids: Tensor, mask: Tensor | None, rotation: Rotation, cache: LayerCache | None
     ) -> Tensor:
         x = x.add(self.attention(self.attention_norm(x), rotation, cache), alpha=self.residual_scale)
         return x.add(self.feed_forward(self.feed_forward_norm(x), mask, ids), alpha=self.residual_scale)
@@ -93,10 +96,33 @@ class Decoder(nn.Module):
         hidden = self._hidden(ids, mask).flatten(0, 1)
         return functional.linear_cross_entropy(hidden, self._output_weight, targets.flatten())
 
+    def new_cache(self, sequences: int) -> Cache:
+        """On a CPU, the fp32 keys and values of narrower weights are kept in fp16: a long context is bound by them."""
+        weight = self.embedding
+        dtype = functional.embedding(weight.new_zeros(1, dtype=torch.int64), weight.detach()).dtype
+        return Cache(
+            self.config, sequences, torch.float16 if weight.is_cpu and weight.itemsize < 4 else dtype, weight.device
+        )
+
     def next_logits(self, ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, Cache]:
-        """Read ids [B, L] that follow those in `cache`; return the last position's logits [B, V] and the cache."""
-        cache = cache or [KeyValueCache() for _ in self.blocks]
-        return functional.linear(self._hidden(ids, None, cache)[:, -1], self._output_weight), cache
+        """Read ids [B, L] that follow those in `cache`; return the last position's logits [B, V] and the cache.
+
+        The cache is updated in place, and no gradient is computed.
+        """
+        if ids.ndim != 2 or not ids.numel() or (cache is not None and len(ids) != len(cache.lengths)):
+            raise ValueError(f"ids has shape {list(ids.shape)}; give [batch, length] for the sequences of the cache.")
+        cache = cache or self.new_cache(len(ids))
+        cache.reserve(max(cache.lengths.tolist()) + ids.shape[1])
+        run = partial(self._last_logits, cache)
+        if ids.shape[1] == 1 and cache.stepper:
+            logits = cache.stepper.step(self, run, ids, self.config.vocab_size)
+            cache.lengths += 1
+            return logits, cache
+        cache.restart()
+        for part in ids.tensor_split(min(-(-ids.numel() // _PASS_TOKENS), ids.shape[1]), dim=1):
+            logits = run(part)
+            cache.lengths += part.shape[1]
+        return logits, cache
 
     def generate(self, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any) -> Tensor:
         """Continue ids [B, L] to [B, L + max_new_tokens], with the options of `models.generate`."""
@@ -135,17 +161,21 @@ class Decoder(nn.Module):
     def _output_weight(self) -> Tensor:
         return self.embedding if self.head is None else self.head
 
+    @torch.no_grad()
+    def _last_logits(self, cache: Cache, ids: Tensor) -> Tensor:
+        return functional.linear(self._hidden(ids, None, cache)[:, -1], self._output_weight)
+
     def _hidden(self, ids: Tensor, mask: Tensor | None, cache: Cache | None = None) -> Tensor:
         if ids.ndim != 2:
             raise ValueError(f"ids has shape {list(ids.shape)}; give [batch, length].")
-        start = cache[0].length if cache else 0
-        rotation = Rotation.at(torch.arange(start, start + ids.shape[1], device=ids.device), self.config)
+        if cache is None:
+            rotation, layers = Rotation.at(torch.arange(ids.shape[1], device=ids.device), self.config), None
+        else:
+            rotation, layers = cache.next_pass(ids.shape[1])
         x = functional.embedding(ids, self.embedding)
-        if x.is_cpu and x.itemsize < 4:  # a CPU widens 16-bit operands anyway, so rounding activations saves nothing
-            x = x.float()
         if self.config.embedding_scale != 1:
             x = x * self.config.embedding_scale
         for layer, block in enumerate(self.blocks):
-            x = block(x, ids, mask, rotation, cache[layer] if cache else None)
+            x = block(x, ids, mask, rotation, layers[layer] if layers else None)
         x = self.norm(x)
         return x if self.config.logit_divisor == 1 else x / self.config.logit_divisor

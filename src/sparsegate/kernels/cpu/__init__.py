@@ -12,4 +12,6 @@ From the bottom up:
     tasks       a product per expert, shared among threads; `epilogues` apply the activation
     pairs       sorting pairs by expert, and summing them by token
     groups      the backend's five steps, on tensors; `memory` recycles their large results
+    attention   over a cache of keys and values; `rowwise`, the rest of a decoder's layer
+    recording   replays a pass's jobs without Python; `stand_ins` make jobs of torch's operations between them
 """

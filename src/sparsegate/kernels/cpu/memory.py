@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsegate.kernels.cpu.runtime import tap
+
 _SMALLEST = 1 << 20
 _MOST_IDLE = 512 << 20
 
@@ -21,7 +23,7 @@ _idle: dict[int, np.ndarray] = {}
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """As `torch.empty` on the CPU, except that a large tensor's storage cannot be resized."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST:
+    if size < _SMALLEST or tap.held is not None:  # a recording recycles its own
         return torch.empty(shape, dtype=dtype, device="cpu")
     step = 1 << size.bit_length() - 4  # sizes are rounded up by at most an eighth, so that near ones match
     block = _take(-(-size // step) * step + 64)

@@ -8,6 +8,7 @@ which every thread of the OpenMP runtime inside torch runs until the job's tasks
 import ctypes
 import hashlib
 import inspect
+import threading
 import typing
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -127,10 +128,12 @@ class Kernel:
     def run(self, isa: Isa, job: Iterable[int], threads: int) -> None:
         """Run the job, given as its integers in order, and release the GIL meanwhile."""
         memory, function = array("q", job), self.compiled(isa).address
+        if tap.launches is not None:
+            tap.launches.append((function, threads, len(memory), *memory))
         if threads > 1:
-            parallel()(function, address_of(memory), threads, 0)
+            parallel()(function, memory.buffer_info()[0], threads, 0)
         else:
-            _SERIAL(function)(address_of(memory))
+            _SERIAL(function)(memory.buffer_info()[0])
 
 
 def emitted_kernel(function: Callable[[Code, Any], None]) -> Kernel:
@@ -150,7 +153,20 @@ def emitted_kernel(function: Callable[[Code, Any], None]) -> Kernel:
 _SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
+class _Tap(threading.local):
+    """Where a thread's jobs, and the arrays that they point to, also go while it makes a `recording.Recording`."""
+
+    launches: list[tuple[int, ...]] | None = None
+    held: list[object] | None = None
+
+
+tap = _Tap()
+
+
 def address_of(memory: "array[int]") -> int:
+    """For a job to point to. A replay finds the array as the pass left it, so a kernel must not count in one."""
+    if tap.held is not None:
+        tap.held.append(memory)
     return memory.buffer_info()[0]
 
 

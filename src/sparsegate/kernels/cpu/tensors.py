@@ -24,6 +24,11 @@ def packed(tensor: Tensor, expert_stride: int = BY_ROW) -> Fields:
     return tensor.data_ptr(), FORMAT_OF[tensor.dtype], tensor.shape[-1] * tensor.itemsize, 0, 0, expert_stride
 
 
+def strided(matrix: Tensor, index: int = 0) -> Fields:
+    """The `Matrix` of a caller's [R, N] whose rows are contiguous."""
+    return address(matrix), FORMAT_OF[matrix.dtype], matrix.stride(0) * matrix.itemsize, index, 0, BY_ROW
+
+
 def address(tensor: Tensor) -> int:
     """Where a caller's tensor begins. Offloading and sharding libraries leave tensors whose storage is gone."""
     count = tensor.numel()

@@ -1,6 +1,8 @@
 """The sizes of the blocks that work is cut into, and the scratch space in which each thread holds them."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -40,3 +42,16 @@ def reserve(threads: int) -> int:
         _local.memory = np.zeros(threads * SIZE + 64, np.uint8)
         _local.threads, _local.address = threads, -(-_local.memory.ctypes.data // 64) * 64
     return _local.address
+
+
+@contextmanager
+def private(threads: int) -> Iterator[object]:
+    """Use fresh workspaces meanwhile. Yields their memory, so that recorded jobs can keep it, on any thread."""
+    usual = dict(vars(_local))
+    vars(_local).clear()
+    try:
+        reserve(threads)
+        yield _local.memory
+    finally:
+        vars(_local).clear()
+        vars(_local).update(usual)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from sparsegate.functional.routing import can_fuse_routing, fused_logits
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.initialization import initialize
 from sparsegate.layers.ledger import Totals
@@ -34,6 +35,11 @@ class Router(nn.Module):
             picks: [T, K] ids from an earlier pass. If given, weigh these experts instead of choosing.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(x, tokens, picks=None).")
+
+    @property
+    def may_fuse(self) -> bool:
+        """Not in training: checkpointing may run a pass without gradients and then with, and both must choose alike."""
+        return not self.training and self.backend in ("auto", "cpu")
 
     def update(self, totals: Totals) -> None:
         """Move the router's buffers after an optimiser step. Every rank gets the same totals."""
@@ -80,11 +86,13 @@ class LinearRouter(Router):
 
     def logits(self, x: Tensor) -> Tensor:
         """[T, E] logits, in the precision of x."""
-        return project(self.jittered(x), self.weight)
+        return project(self.jittered(x), self.weight, self.may_fuse)
 
 
-def project(x: Tensor, weight: Tensor) -> Tensor:
+def project(x: Tensor, weight: Tensor, may_fuse: bool = False) -> Tensor:
     """Map [T, D] by [N, D] weights, in the precision of x whatever that of the weights."""
+    if may_fuse and can_fuse_routing(x, weight):
+        return fused_logits(x, weight)
     return nn.functional.linear(x, weight.to(x.dtype))
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sparsegate.functional.routing import can_fuse_routing, fused_top_k
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.ledger import Totals
 from sparsegate.layers.routers.base import LinearRouter, normalized, softmax_weights
@@ -32,6 +33,8 @@ class TokenChoiceRouter(LinearRouter):
         config = self.config
         logits = self.logits(x)
         if picks is None:
+            if self.may_fuse and self._is_softmax_top_k() and can_fuse_routing(logits):
+                return Routing(*fused_top_k(logits, config.top_k, bool(config.renormalize)), logits)
             picks = self.select(logits.detach(), tokens)
         if config.score == "sigmoid":
             scores = logits.sigmoid()
@@ -56,6 +59,12 @@ class TokenChoiceRouter(LinearRouter):
     def update(self, totals: Totals) -> None:
         if self.bias is not None:
             totals.move_bias(self.bias, self.config.bias_rate)
+
+    def _is_softmax_top_k(self) -> bool:
+        config = self.config
+        overridden = getattr(self.select, "__func__", None) is not TokenChoiceRouter.select
+        limited = config.top_groups < config.num_groups
+        return config.score == "softmax" and self.bias is None and not limited and not overridden
 
     def _within_best_groups(self, scores: Tensor) -> Tensor:
         """Rule out all but the best groups: by their top two scores under a bias, as in DeepSeek-V3, else their top."""

@@ -41,9 +41,9 @@ def _rotate(code: Code, job: Rotary) -> None:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
-    """Turn the first `heads` of x [..., L, H, head_dim] by angles [L, head_dim / 2]."""
+    """Turn the first `heads` of x [..., L, H, head_dim] by angles [L, head_dim / 2], or [..., L, head_dim / 2]."""
     x, cos, sin, out = contiguous(x).flatten(-2), contiguous(cos), contiguous(sin), memory.empty(x.shape, x.dtype)
-    positions, half = cos.shape
+    positions, half = cos.shape[:-1].numel(), cos.shape[-1]
     matrices = *packed(x), *packed(out.flatten(-2)), *packed(cos), *packed(sin)
     launch(_rotate, x.shape[:-1].numel(), x.shape[-1], heads, half, positions, *matrices)
     return out

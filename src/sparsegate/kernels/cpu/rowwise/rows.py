@@ -15,7 +15,8 @@ RUN_OF_ROWS = 32
 
 def launch(kernel: Kernel, rows: int, width: int, *fields: int) -> None:
     """Run a job that begins with `next_task`, `cpu`, `rows` and `width`."""
-    kernel.run(isa.widest(), (0, 0, rows, width, *fields), threads_for(8 * rows * width))
+    threads = threads_for(8 * rows * width) if rows > RUN_OF_ROWS else 1
+    kernel.run(isa.widest(), (0, 0, rows, width, *fields), threads)
 
 
 def claimed_rows(code: Code, job: Any) -> Iterator[Int]:

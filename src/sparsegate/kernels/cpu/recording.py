@@ -1,0 +1,140 @@
+"""Recording the jobs of a pass, and running them again with no Python between them, as a CUDA graph does.
+
+A job holds addresses, so a replay computes on whatever the pass's inputs hold by then, and leaves its result where the
+pass did. That is the whole computation only if nothing else touched a number, so torch is watched meanwhile.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from ctypes import c_void_p, cast
+from functools import cache, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from torch import Tensor
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sparsegate.kernels.cpu import isa, workspace
+from sparsegate.kernels.cpu.emit import Code, Variable
+from sparsegate.kernels.cpu.lanes import I32, I64
+from sparsegate.kernels.cpu.runtime import Variant, address_of, emitted_kernel, parallel, tap
+from sparsegate.kernels.cpu.stand_ins import STAND_INS
+
+_aten = torch.ops.aten
+_ON_CPU = torch._C.DispatchKeySet(DispatchKey.CPU)
+_CONSTANTS = {_aten.zeros, _aten.ones, _aten.new_zeros, _aten.new_ones, _aten.zeros_like, _aten.ones_like}
+"""These read no numbers. No kernel of a forward pass writes to their results."""
+
+
+class Replay(NamedTuple):
+    next_task: int
+    cpu: Variant
+    count: int
+    # Addresses:
+    jobs: int  # each as its kernel, its threads, its length and its integers
+    current: int  # room for the longest job: a kernel uses up its counters, so it gets a copy
+    parallel: int
+
+
+@emitted_kernel
+def _replay(code: Code, job: Replay) -> None:
+    place, current = Variable(code.integer(job.jobs)), code.integer(job.current)
+    serial, threaded = (ir.FunctionType(ir.VoidType(), kinds) for kinds in ([I64], [I64, I64, I32, I32]))
+    for _ in code.range(job.count):
+        kernel, threads, length = (code.load_integer(place.value + 8 * i) for i in range(3))
+        code.copy(current, place.value + 24, length * 8)
+        place.value += length * 8 + 24
+        with code.when(threads > 1):
+            arguments = kernel.ir, current.ir, code.builder.trunc(threads.ir, I32), I32(0)
+            code.builder.call(code.integer(job.parallel).pointer(threaded), arguments)
+        with code.when(threads < 2):
+            code.builder.call(kernel.pointer(serial), [current.ir])
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    """Whether on a CPU the operator only calls others."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    own = DispatchKey.CPU, DispatchKey.CompositeExplicitAutograd
+    return has(DispatchKey.CompositeImplicitAutograd) and not any(map(has, own))
+
+
+class _Watch(TorchDispatchMode):
+    """Sees each operation of torch: runs it as jobs if it can, and otherwise notes that the recording is not whole."""
+
+    def __init__(self, held: list[object]) -> None:
+        super().__init__()
+        self.held, self.obstacle = held, ""
+        self.pool: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
+        held.append(self.pool)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.obstacle or func is _aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        if func is _aten.empty.memory_format and str(kwargs.get("device")) == "cpu":
+            return self._empty(args[0], kwargs.get("dtype") or torch.get_default_dtype())
+        result = None
+        if func in STAND_INS:
+            result = self._within(STAND_INS[func], *args, **kwargs)
+        elif func.namespace == "sparsegate" or _is_composite(func):  # inference mode hands the latter over whole
+            return self._within(func.redispatch, _ON_CPU, *args, **kwargs)
+        elif func.is_view and func is not _aten.lift_fresh.default:  # which brings in numbers from Python
+            return func(*args, **kwargs)
+        elif func.overloadpacket in _CONSTANTS:
+            self.held.append(result := func(*args, **kwargs))
+        if result is None:
+            self.obstacle = str(func)
+            return func(*args, **kwargs)
+        return result
+
+    def _within(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self:  # torch lifts a mode while it handles an operation
+            return function(*args, **kwargs)
+
+    def _empty(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+        """Memory that lives as long as the recording. Layers pass it on to each other, so it stays in cache."""
+        size = prod(shape) * dtype.itemsize
+        free = (each for each in self.pool[size] if torch._C._storage_Use_Count(each._cdata) == 1)
+        if (storage := next(free, None)) is None:
+            self.pool[size].append(storage := torch.UntypedStorage(size, device="cpu"))
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+
+
+class Recording:
+    """One pass of `function`, with no gradients. Its caller keeps alive, and in place, every tensor that it reads.
+
+    Attributes:
+        result: what the function returned. Each replay overwrites it.
+        obstacle: the first operation that could not be recorded, or "". With one, only this first result is of use.
+    """
+
+    def __init__(self, function: Callable[[], Tensor]) -> None:
+        self._held: list[object] = []
+        launches: list[tuple[int, ...]] = []
+        with torch.no_grad(), workspace.private(torch.get_num_threads()) as space, _Watch(self._held) as watch:
+            tap.launches, tap.held = launches, self._held
+            try:
+                self.result = function()
+            finally:
+                tap.launches = tap.held = None
+        self.obstacle: str = watch.obstacle
+        jobs, current = array("q"), array("q", max(launches, key=len, default=()))
+        for launch in launches:
+            jobs.extend(launch)
+        self._held += space, jobs, current
+        self._job = 0, 0, len(launches), address_of(jobs), address_of(current), cast(parallel(), c_void_p).value or 0
+
+    def replay(self) -> Tensor:
+        if self.obstacle:
+            raise RuntimeError(f"The pass ran {self.obstacle}, which cannot be replayed; run it again instead.")
+        _replay.run(isa.widest(), self._job, threads=1)
+        return self.result
