@@ -1,0 +1,164 @@
+"""A pretrained model in our decoder, in bf16, 8 bits and 4 bits, against llama.cpp and the machine's ceilings."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+import sparsegate as sg
+from benchmarks import ceilings
+from benchmarks.backend import GRANITE, TOKENS, read_windows
+from benchmarks.timing import race, table
+from sparsegate import functional
+from sparsegate.checkpoints.precision import is_matrix, kind_for
+from sparsegate.layers import MoEConfig
+from sparsegate.models import Decoder, DecoderConfig
+from sparsegate.models.batches import Batch
+from sparsegate.models.generation import Speed, continuation
+from sparsegate.models.sampling import Sampling
+
+PEERS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_K_M"}
+STEPS = 64
+
+
+def stored(options, kind):
+    """The model's folder in that precision, made if need be."""
+    if kind == "bf16":
+        return options.model
+    if not (options.folder / kind / "config.json").exists():
+        sg.quantize(options.model, options.folder / kind, kind)
+    return str(options.folder / kind)
+
+
+def step_bytes(model):
+    """The weights that one token reads."""
+    config, weights = model.config, model.state_dict()
+    share = config.moe.top_k / config.moe.num_experts
+    unread = weights["embedding"].nbytes if "head" in weights else 0
+    return sum(each.nbytes * (share if ".experts." in name else 1) for name, each in weights.items()) - unread
+
+
+def speed(model, prompts, steps=STEPS):
+    """Tokens/s of prefill and of decoding, from an empty cache, with the command's default sampling."""
+    measured, batch = Speed(), Batch.of(model, len(prompts))
+    list(continuation(batch, prompts.tolist(), steps + 1, Sampling(0.8, 0.95, 0), (), measured))
+    return measured.prefill_tokens_per_second, measured.decode_tokens_per_second
+
+
+def our_rates(model, windows):
+    """As llama-bench measures: a prompt of 512, and decoding from an empty context. Each prompt is new."""
+    speed(model, windows[-1:, :128], 4)
+    prompts = itertools.cycle(windows.split(1))
+    times = race({"prefill": lambda: model.next_logits(next(prompts))}, rounds=2, warm=True)
+    return TOKENS / times["prefill"], sum(speed(model, next(prompts)[:, :1])[1] for _ in range(2)) / 2
+
+
+def their_rates(options, gguf):
+    sizes = ["-p", str(TOKENS), "-n", str(STEPS), "-r", "2", "-t", str(torch.get_num_threads())]
+    command = [options.llama_bench, "-m", gguf, *sizes, "-o", "json"]
+    return [row["avg_ts"] for row in json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))]
+
+
+def of_read_rate(model, rate):
+    return f"{rate * step_bytes(model) / ceilings.bandwidth():.0%}"
+
+
+def against_llama_cpp(options, windows):
+    for kind, peer in PEERS.items():
+        model, gguf = sg.load(stored(options, kind)), options.folder / f"{peer}.gguf"
+        ours, theirs = our_rates(model, windows), their_rates(options, gguf)
+        rates = [f"{one:.0f} / {other:.0f} = {one / other:.2f}x" for one, other in zip(ours, theirs, strict=True)]
+        size = sum(each.nbytes for each in model.state_dict().values())
+        yield (
+            f"{kind}, {peer}",
+            *rates,
+            of_read_rate(model, ours[1]),
+            f"{size / 1e6:.0f} / {gguf.stat().st_size / 1e6:.0f}",
+        )
+
+
+def first_token_seconds(folder):
+    command = [sys.executable, "-m", "sparsegate", "generate", folder, "Why is the sky blue?", "--max-tokens", "2"]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout.read(1)
+        elapsed = time.perf_counter() - start
+        process.communicate()
+    return elapsed
+
+
+def other_loads(options, windows):
+    for kind in PEERS:
+        model = sg.load(stored(options, kind))
+        speed(model, windows[-1:, :128], 4)
+        long, batched = speed(model, windows[:8].view(1, -1), 32), speed(model, windows[:8, :16], 32)[1]
+        yield kind, *(f"{each:.0f}" for each in (*long, batched)), f"{first_token_seconds(stored(options, kind)):.1f}"
+
+
+def random_qwen3(kind, layers=4):
+    """Layers of Qwen3-30B-A3B's shape under a small vocabulary. Each matrix repeats one random expert."""
+    moe = MoEConfig(d_model=2048, d_expert=768, num_experts=128, top_k=8)
+    sizes = {"d_model": 2048, "num_heads": 32, "num_kv_heads": 4, "head_dim": 128, "d_ff": 6144}
+    config = DecoderConfig(vocab_size=4096, max_length=4096, num_layers=layers, moe=moe, qk_norm="head", **sizes)
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in Decoder(config).state_dict().items()}
+
+    def draw(name, shape):
+        weight = torch.ones(shape) if len(shape) == 1 else torch.randn(shape[-2:]) * 0.3 * shape[-1] ** -0.5
+        weight = torch.randn(shape) if name == "embedding" else weight
+        if is_matrix(name):
+            weight = weight.bfloat16() if kind == "bf16" else functional.quantize(weight, kind_for(name, config, kind))
+        return weight.expand(*shape[:-1], -1).contiguous()
+
+    return Decoder.of_weights(config, {name: draw(name, shape) for name, shape in shapes.items()}, None, "random")
+
+
+def other_shape(options, windows):
+    for kind in PEERS:
+        model = random_qwen3(kind)
+        prefill, decode = our_rates(model, torch.randint(4096, windows.shape))
+        weights = model.config.active_parameters - 2 * model.config.vocab_size * model.config.d_model
+        yield kind, f"{prefill:.0f}", f"{2 * weights * prefill / 1e9:.0f}", f"{decode:.0f}", of_read_rate(model, decode)
+
+
+@torch.no_grad()
+def divergences(options, windows):
+    """From the model in fp32, over the second half of each window."""
+
+    def log_probs(model):
+        return (model(window)[0, TOKENS // 2 :].log_softmax(-1) for window in windows[: options.windows].split(1))
+
+    expected = list(log_probs(sg.load(options.model, torch.float32)))
+    for kind in PEERS:
+        pairs = zip(expected, log_probs(sg.load(stored(options, kind))), strict=True)
+        yield kind, f"{torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs]).mean():.2g}"
+
+
+PARTS = {
+    "speed": (against_llama_cpp, ["Ours, against", "Prefill", "Decode", "Decode, of the read rate", "MB"]),
+    "loads": (other_loads, ["", "Prefill of 4,096", "Decode after it", "Decode, batch 8", "Seconds to a first token"]),
+    "shape": (other_shape, ["Qwen3's layers", "Prefill", "GOP/s", "Decode", "Of the read rate"]),
+    "kl": (divergences, ["", "Mean KL"]),
+}
+
+
+def run(options):
+    windows = read_windows(options.model, options.text, max(options.windows, 8))
+    print("Rates are in tokens/s.")
+    for rows, header in map(PARTS.get, options.parts):
+        table(header, rows(options, windows))
+
+
+def add_options(parser):
+    parser.add_argument("text", type=Path, help="a text file, such as WikiText-2's test set")
+    parser.add_argument(
+        "folder", type=Path, help="holds bf16.gguf, Q8_0.gguf and Q4_K_M.gguf; gets our quantised models"
+    )
+    parser.add_argument("--llama-bench", default="llama-bench", help="llama.cpp's program, built for this processor")
+    parser.add_argument("--model", default=GRANITE)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--windows", type=int, default=16, help="of 512 tokens, for the KL")
