@@ -8,7 +8,7 @@ from sparsegate import functional
 from tests.functional import oracle
 
 
-def make(tokens=19, d=13, f=7, e=3, k=2, dtype=torch.float32, gated=True, bias=False, rank=0):
+def make(tokens=19, d=13, f=7, e=3, k=2, dtype=torch.float32, gated=True, bias=False, rank=0, device="cpu"):
     """Expert ids, which include "no expert", and the differentiable inputs by name."""
     width = 2 * f if gated else f
     shapes = {"x": (tokens, d), "up": (e, width, d), "down": (e, d, f)}
@@ -17,11 +17,11 @@ def make(tokens=19, d=13, f=7, e=3, k=2, dtype=torch.float32, gated=True, bias=F
     if rank:
         shapes |= {"up_a": (e, rank, d), "up_b": (e, width, rank), "down_a": (e, rank, f), "down_b": (e, d, rank)}
     tensors = {
-        name: (torch.randn(shape) / (max(shape[-1], 1) ** 0.5 if len(shape) == 3 else 1)).to(dtype)
+        name: (torch.randn(shape) / (max(shape[-1], 1) ** 0.5 if len(shape) == 3 else 1)).to(device, dtype)
         for name, shape in shapes.items()
     }
     weights = torch.rand(tokens, k, dtype=torch.promote_types(dtype, torch.float32))
-    return torch.randint(e + 1, (tokens, k)), tensors | {"weights": weights}
+    return torch.randint(e + 1, (tokens, k)).to(device), tensors | {"weights": weights.to(device)}
 
 
 def call(expert_ids, up_a=None, up_b=None, down_a=None, down_b=None, **arguments):

@@ -54,9 +54,9 @@ def assert_matches(ours, reference, tensors, dtype, grad=None):
         with torch.no_grad():
             grad = torch.randn_like(ours(**tensors))
     got = results(ours, tensors, grad)
-    expected = results(reference, {name: tensor.double() for name, tensor in tensors.items()}, grad)
+    expected = results(reference, {name: tensor.cpu().double() for name, tensor in tensors.items()}, grad.cpu())
     for name, value in expected.items():
         assert got[name].shape == value.shape, name
         assert got[name].dtype == (tensors[name].dtype if name in tensors else dtype), name
-        assert (got[name].double() - value).norm() <= TOLERANCES[dtype] * value.norm(), name
+        assert (got[name].cpu().double() - value).norm() <= TOLERANCES[dtype] * value.norm(), name
     return got

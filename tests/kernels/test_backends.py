@@ -13,6 +13,8 @@ def pretend(monkeypatch):
     def forget():
         backends._cpu_obstacle.cache_clear()
         backends._has_matrix_unit.cache_clear()
+        backends._has_grouped_mm.cache_clear()
+        backends._triton_obstacle.cache_clear()
 
     forget()
     yield monkeypatch.setattr
@@ -42,3 +44,37 @@ def test_many_bf16_rows_go_to_a_matrix_unit(pretend):
     assert choose_backend("auto", "cpu", torch.bfloat16, rows=512) == "torch"
     assert choose_backend("auto", "cpu", torch.bfloat16, rows=4) == "cpu"
     assert choose_backend("auto", "cpu", torch.float32, rows=512) == "cpu"
+
+
+@pytest.fixture
+def card(pretend):
+    """Pretend to have an NVIDIA GPU of some generation."""
+    pretend(torch.version, "cuda", "13.0")
+    pretend(backends.sys, "platform", "linux")
+    return lambda generation: pretend(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+
+
+@pytest.mark.parametrize(
+    ("generation", "dtype", "expected"),
+    [(9, torch.bfloat16, "GroupedMmGroups"), (9, torch.float16, "TorchGroups"), (8, torch.bfloat16, "TorchGroups")],
+)
+def test_auto_stays_on_torch_for_cuda_and_takes_grouped_mm_where_it_is_one_kernel(card, generation, dtype, expected):
+    card(generation)
+    assert backends.groups_class("auto", torch.device("cuda"), dtype, 512).__name__ == expected
+
+
+def test_the_triton_backend_declines_what_it_cannot_run(card, pretend):
+    triton = pytest.importorskip("triton")
+    card(8)
+    assert choose_backend("triton", "cuda", torch.bfloat16) == "triton"
+    with pytest.raises(ValueError, match=r"the triton backend does not compute in torch\.float64"):
+        choose_backend("triton", "cuda", torch.float64)
+    card(7)
+    with pytest.raises(ValueError, match="from Ampere on, but the tensors are on cuda:1"):
+        choose_backend("triton", "cuda:1", torch.float16)
+    pretend(triton, "__version__", "3.5.1")
+    with pytest.raises(ValueError, match=r"needs Triton 3\.6 or later, not 3\.5\.1"):
+        choose_backend("triton", "cuda", torch.float16)
+    pretend(backends.importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ValueError, match=r"pip install 'sparsegate\[triton\]'"):
+        choose_backend("triton", "cuda", torch.float32)

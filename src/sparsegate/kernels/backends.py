@@ -1,14 +1,18 @@
 """Which backend runs a call. The rules are fixed, never timed, so that runs repeat."""
 
+import importlib.util
 import sys
 from functools import cache
 
 import torch
+from torch.torch_version import TorchVersion
 
 from sparsegate.kernels.groups import Groups
-from sparsegate.kernels.torch import TorchGroups
+from sparsegate.kernels.torch import GroupedMmGroups, TorchGroups
 
-BACKENDS = ("auto", "cpu", "torch")
+BACKENDS = ("auto", "cpu", "torch", "triton")
+
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 _MATRIX_UNIT_ROWS = 64
 """From this many rows per expert, a matrix unit that only torch's libraries reach outruns vector code."""
@@ -20,23 +24,30 @@ def choose_backend(backend: str, device: torch.device | str, dtype: torch.dtype,
         raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(BACKENDS)}.")
     if backend == "torch":
         return backend
-    obstacle = _cpu_obstacle(device, dtype)
+    obstacle = (_triton_obstacle if backend == "triton" else _cpu_obstacle)(device, dtype)
     if backend == "auto":
         return "torch" if obstacle or (rows >= _MATRIX_UNIT_ROWS and _has_matrix_unit(dtype)) else "cpu"
     if obstacle:
-        raise ValueError(f"the cpu backend {obstacle}; use backend='auto' or 'torch'.")
+        raise ValueError(f"the {backend} backend {obstacle}; use backend='auto' or 'torch'.")
     return backend
 
 
 def groups_class(backend: str, device: torch.device, dtype: torch.dtype, rows: float) -> type[Groups]:
-    return _cpu_groups() if choose_backend(backend, device, dtype, rows) == "cpu" else TorchGroups
+    name = choose_backend(backend, device, dtype, rows)
+    if name == "torch":
+        return GroupedMmGroups if _has_grouped_mm(device, dtype) else TorchGroups
+    return _cpu_groups() if name == "cpu" else _triton_groups()
 
 
 def suits_torch_linear(x: torch.Tensor, weight: torch.Tensor) -> bool:
     """Whether a dense product is better left to torch: off the CPU, or in fp32 and too small to repay a call."""
     if x.device.type != "cpu":
         return True
-    if not x.dtype == weight.dtype == torch.float32 or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+    if (
+        not x.dtype == weight.dtype == torch.float32
+        or torch.is_autocast_enabled("cpu")
+        or torch.compiler.is_compiling()
+    ):
         return False
     return min(weight.shape) < 256 and (min(weight.shape) < 128 or x.numel() * len(weight) < 1 << 27)
 
@@ -61,7 +72,7 @@ def _cpu_groups() -> type[Groups]:
 def _cpu_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | None:
     if torch.device(device).type != "cpu":
         return f"cannot read tensors on {device}"
-    if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if dtype not in _KERNEL_DTYPES:
         return f"does not compute in {dtype}"
     from sparsegate.kernels.cpu import isa, runtime
 
@@ -70,6 +81,43 @@ def _cpu_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | None:
     if runtime.parallel() is None:
         return "needs a build of torch whose threads are OpenMP's, as on Linux and macOS"
     return None
+
+
+@cache
+def _triton_groups() -> type[Groups]:
+    from sparsegate.kernels.triton.groups import TritonGroups
+
+    return TritonGroups
+
+
+@cache
+def _triton_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | None:
+    if dtype not in _KERNEL_DTYPES:
+        return f"does not compute in {dtype}"
+    if importlib.util.find_spec("triton") is None:
+        return "needs Triton, which `pip install 'sparsegate[triton]'` adds on Linux"
+    import triton
+
+    if TorchVersion(triton.__version__) < (3, 6):
+        return f"needs Triton 3.6 or later, not {triton.__version__}"
+    if torch.device(device).type == "cpu" and triton.knobs.runtime.interpret:
+        return None
+    if _generation(device) < 8:
+        return f"needs an NVIDIA GPU from Ampere on, but the tensors are on {device}"
+    return None
+
+
+@cache
+def _has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's `grouped_mm` is one kernel. Elsewhere it is a loop that waits for the device each call."""
+    return dtype == torch.bfloat16 and sys.platform == "linux" and _generation(device) in (9, 10)
+
+
+def _generation(device: torch.device | str) -> int:
+    """An NVIDIA GPU's major compute capability, and 0 for any other device."""
+    if torch.device(device).type != "cuda" or torch.version.cuda is None:
+        return 0
+    return torch.cuda.get_device_capability(device)[0]
 
 
 @cache

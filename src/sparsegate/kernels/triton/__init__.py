@@ -1,0 +1,16 @@
+"""The `triton` backend: fused kernels for NVIDIA GPUs, with no atomics, no autotuning and no wait for the device.
+
+From the bottom up:
+
+    tiles       the table of tile sizes
+    operands    tensors as kernels take them, and the launch
+    formulas    an `Activation`, traced into a Triton function
+    pairs       sorting pairs by expert, finding a program's rows, and summing rows by token
+    products    rows times their expert's matrix; `epilogues` finish a tile
+    outer       the weights' gradients
+    groups      the backend's five steps, on tensors
+
+Indices of pairs and rows are 32-bit, and become 64-bit before they meet a stride. On a GPU, though not in Triton's
+interpreter, an integer argument that equals 1 is a constant with no methods, and a masked load without `other` is
+undefined.
+"""

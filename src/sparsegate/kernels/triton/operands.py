@@ -1,0 +1,68 @@
+"""Tensors as kernels take them, and the launch. Inside a kernel, a field that holds a tensor is its pointer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+class Matrix(NamedTuple):
+    """Rows whose elements are adjacent."""
+
+    start: Tensor
+    stride: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Matrix":
+        tensor = tensor if tensor.stride(1) == 1 else tensor.contiguous()
+        return Matrix(_held(tensor), tensor.stride(0))
+
+
+class Stack(NamedTuple):
+    """A matrix [columns of the result, depth] for each expert, with any strides."""
+
+    start: Tensor
+    expert_stride: int
+    column_stride: int
+    depth_stride: int
+    depth: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Stack":
+        experts, columns, depth = tensor.stride()
+        return Stack(_held(tensor), experts, columns, depth, tensor.shape[2])
+
+
+def _held(tensor: Tensor) -> Tensor:
+    """A read through a freed tensor, such as a shard that was not gathered, would end the process's use of the GPU."""
+    if not tensor.untyped_storage().nbytes() and tensor.numel():
+        raise ValueError(
+            f"a tensor of shape {list(tensor.shape)} has had its storage freed; gather it before the call."
+        )
+    return tensor
+
+
+def tensor_map(tensor: Tensor, block: list[int]) -> TensorDescriptor | None:
+    """A descriptor through which the copy engine reads blocks, with zeros past the edges; None if it cannot.
+
+    It is made on the host. One made in the kernel needs Triton's allocator, which autograd's thread does not inherit.
+    """
+    shape, strides = list(tensor.shape), list(tensor.stride())
+    nested = all(outer >= size * inner for outer, size, inner in zip(strides, shape[1:], strides[1:], strict=False))
+    aligned = tensor.data_ptr() % 16 == 0 and all(stride * tensor.itemsize % 16 == 0 for stride in strides[:-1])
+    if tensor.numel() and strides[-1] == 1 and nested and aligned:
+        return TensorDescriptor(tensor, shape, strides, block)
+    return None
+
+
+def precision(dtype: torch.dtype) -> str:
+    """Triton would multiply fp32 in TF32 unasked. This follows torch's setting, whose default is true fp32."""
+    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
+    """Run on the device's current stream. Grids have one axis, since the other two end at 65,535."""
+    if programs:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):  # Triton takes the current device
+            kernel[(programs,)](*arguments, **options)
