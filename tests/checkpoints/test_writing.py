@@ -68,6 +68,16 @@ def test_a_stored_model_is_memory_mapped(source, tmp_path):
     assert all(any(weight.data_ptr() in span for span in spans) for weight in model.parameters())
 
 
+def test_a_model_larger_than_the_memory_is_quantised_and_runs(source, tmp_path, monkeypatch):
+    wanted, free = sg.load(source, quantize="int8")(IDS), (source / "model.safetensors").stat().st_size * 9 // 10
+    for module in ("precision", "tensors"):
+        monkeypatch.setattr(f"sparsegate.checkpoints.{module}.free_memory", lambda device: free)
+    with pytest.raises(MemoryError):
+        sg.load(source)
+    assert torch.equal(sg.load(sg.quantize(source, tmp_path / "out", "int8"))(IDS), wanted)
+    assert torch.equal(sg.load(source, quantize="int8")(IDS), wanted)
+
+
 def test_a_matrix_of_another_width_stays_with_a_note(tmp_path, caplog):
     our_model(moe={"d_expert": 20}).save(tmp_path)
     assert bits(sg.load(tmp_path, quantize="int4"))[4] == {"experts.up"}

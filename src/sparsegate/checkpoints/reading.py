@@ -147,7 +147,7 @@ class Checkpoint:
         """Remove from `stored` the tensors of one weight, in whichever layout it has them."""
         first = {layout: next(names.parts(name, shape, self.config, layout))[0] for layout in names.layouts(name)}
         layout = next((layout for layout in first if first[layout] in stored), names.USUAL)
-        parts, dtype = [], torch.bfloat16
+        parts, dtype = list[Stored](), torch.bfloat16
         for theirs, wanted in names.parts(name, shape, self.config, layout):
             if (part := stored.pop(theirs, None)) is None:
                 raise ValueError(f"{self.name} lacks {theirs}; give a whole checkpoint of a causal language model.")

@@ -12,6 +12,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from sparsegate.models.decoder import WEIGHTS_FILE
+from sparsegate.models.memory import free_memory
 from sparsegate.models.storage import read_json, reading
 
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
@@ -43,7 +44,7 @@ class Form(NamedTuple):
 class _File:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # A mapping would keep every page that a conversion has read, and Linux refuses one larger than its memory.
+        # A mapping would keep every page that a conversion has read.
         with reading(path):
             self.reader: Any = safe_open(path, "pt", backend="pread")
 
@@ -65,7 +66,12 @@ class Stored:
             return self._file.reader.get_tensor(self._name)
 
     def map(self) -> Tensor:
-        """The tensor over the file's own pages. Writing to it leaves the file as it is."""
+        """The tensor over the file's own pages. Writing to it leaves the file as it is.
+
+        Linux refuses such a mapping of a file larger than its memory, so from one of those the tensor is read.
+        """
+        if self._file.path.stat().st_size > free_memory(torch.device("cpu")):
+            return self.read()
         return self._file.mapping.get_tensor(self._name)
 
 

@@ -26,7 +26,8 @@ def quantize_experts(model: nn.Module, kind: str) -> None:
     check_quantizable(model, kind)
     use_backend(model)
     pretrained(model).save_pretrained = _refuse_saving
-    for experts in filter(is_experts, model.modules()):
+    for block in find_blocks(model):
+        experts = block.experts
         stacks = dict(_stacks(experts))
         for name, stack in stacks.items():
             if stack.shape[-1] % STEP:
