@@ -156,7 +156,8 @@ def test_adapters_on_quantised_experts_are_saved_exactly_and_train_on(wide, stor
         if weight.requires_grad:
             torch.nn.init.normal_(weight, std=0.2)
     model.save(tmp_path / "tuned")
-    assert torch.equal(sg.load(tmp_path / "tuned")(ids), model(ids))
+    with torch.no_grad():  # frozen weights and trainable ones otherwise take different kernels
+        assert torch.equal(sg.load(tmp_path / "tuned")(ids), model(ids))
     merged = sg.load(sg.export(tmp_path / "tuned", tmp_path / "merged"))(ids)
     assert (merged - model(ids)).norm() < 0.1 * (sg.load(wide / "stored")(ids) - model(ids)).norm()
 
