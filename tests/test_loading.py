@@ -1,7 +1,7 @@
 import importlib.util
 import sys
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 import torch
 

@@ -17,8 +17,8 @@ from sparsegate.models.attention import Attention, LayerCache, Rotation
 from sparsegate.models.cache import Cache
 from sparsegate.models.config import DecoderConfig
 from sparsegate.models.norm import RMSNorm
-from sparsegate.models.storage import read_description, read_tensors, staged, write_tensors
-from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
+from sparsegate.models.storage import staged, write_tensors
+from sparsegate.models.tokenizer import Tokenizer
 from sparsegate.models.weights import assign_weights, without_weights
 
 CONFIG_FILE = "config.json"
@@ -138,14 +138,6 @@ class Decoder(nn.Module):
             (scratch / CONFIG_FILE).write_text(self.config.model_dump_json(indent=2) + "\n", encoding="utf-8")
             if self.tokenizer is not None:
                 self.tokenizer.save(scratch)
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        """Read a model folder, in the dtype that it was stored in."""
-        config = read_description(folder / CONFIG_FILE, DecoderConfig)
-        tokenizer = Tokenizer.load(folder) if (folder / TOKENIZER_FILE).exists() else None
-        weights, _ = read_tensors(folder / WEIGHTS_FILE)
-        return cls.of_weights(config, weights, tokenizer, str(folder / WEIGHTS_FILE))
 
     @classmethod
     def of_weights(
