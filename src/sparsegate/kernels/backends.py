@@ -98,7 +98,7 @@ def _triton_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | No
         return "needs Triton, which `pip install 'sparsegate[triton]'` adds on Linux"
     import triton
 
-    if TorchVersion(triton.__version__) < (3, 6):
+    if TorchVersion(triton.__version__) < "3.6":
         return f"needs Triton 3.6 or later, not {triton.__version__}"
     if torch.device(device).type == "cpu" and triton.knobs.runtime.interpret:
         return None

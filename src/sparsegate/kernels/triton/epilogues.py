@@ -65,7 +65,7 @@ def _back_by_strips(
     grad, weight, row, live, tile, columns, pre, d_pre, weighted, FORMULA: tl.constexpr, LAYOUT: tl.constexpr
 ):
     """A whole tile's values and slopes would not fit the registers, so it is halved until they do."""
-    if grad.shape[1] > 32 and grad.shape[0] * grad.shape[1] > 2048:
+    if grad.shape[1] > (16 if LAYOUT == INTERLEAVED else 32) and grad.shape[0] * grad.shape[1] > 2048:
         left, right = tl.split(tl.permute(tl.reshape(grad, (grad.shape[0], 2, grad.shape[1] // 2)), (0, 2, 1)))
         share = _back_by_strips(left, weight, row, live, 2 * tile, columns, pre, d_pre, weighted, FORMULA, LAYOUT)
         share += _back_by_strips(right, weight, row, live, 2 * tile + 1, columns, pre, d_pre, weighted, FORMULA, LAYOUT)
