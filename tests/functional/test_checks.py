@@ -42,7 +42,7 @@ def test_float64_goes_to_the_torch_backend_unless_cpu_is_named():
 
 def test_a_float64_bias_beside_float32_weights_is_refused():
     ids, tensors = cases.make(bias=True)
-    with pytest.raises(TypeError, match=r"up's bias is torch\.float64"):
+    with pytest.raises(TypeError, match=r"up's bias or LoRA is torch\.float64"):
         cases.call(ids, **tensors | {"up_bias": tensors["up_bias"].double()})
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from sparsegate.functional.rowwise import can_fuse
+from sparsegate.functional.fusion import can_fuse
 from sparsegate.kernels.backends import choose_backend
 
 CACHE_BLOCK = 64

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sparsegate.functional.fusion import is_transformed
 from sparsegate.kernels.flow import Projection
 from sparsegate.kernels.quantization import BITS, is_quantized, shape_of
 
@@ -16,8 +17,11 @@ def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:
 
     Unlike it, fp32 activations may meet narrower weights: what lies between the products then stays in fp32.
     """
-    if torch.autograd.forward_ad._current_level >= 0:  # torch would give a registered operator a tangent of zero
-        raise NotImplementedError("sparsegate's operators differentiate in reverse mode only; use vjp or backward.")
+    if is_transformed():  # torch would silently give a registered operator no gradient
+        raise NotImplementedError(
+            "sparsegate's operators differentiate in reverse mode only, and not under torch.func; "
+            "use backward() or torch.autograd.grad."
+        )
     device = x.device.type
     lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     dtype = lowered if lowered and x.dtype != torch.float64 else x.dtype
@@ -48,8 +52,6 @@ def check(
         raise ValueError(f"{name} has shape {list(actual)}, but must be {legend} = [{sizes}].")
     if tensor.dtype not in allowed:
         raise TypeError(f"{name} is {tensor.dtype}; cast it to one of {', '.join(map(str, allowed))}.")
-    if tensor.dtype == torch.float64 != x.dtype and name != "weights":
-        raise TypeError(f"{name} is torch.float64 but x is {x.dtype}; cast one of them.")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} has layout {tensor.layout}; make it dense with to_dense().")
     if tensor.device != x.device:
@@ -69,6 +71,8 @@ def check_projection(name: str, layer: Projection, legend: str, shape: tuple[int
         raise ValueError(f"{name} holds no experts; its first dimension must be at least 1.")
     if layer.bias is not None:
         check(f"{name}'s bias", layer.bias, "[E, outputs]", (experts, outputs), x)
+    if x.dtype != torch.float64 and any(each is not None and each.dtype == torch.float64 for each in layer):
+        raise TypeError(f"{name}'s bias or LoRA is torch.float64 but x is {x.dtype}; cast one of them.")
     if (layer.lora_a is None) != (layer.lora_b is None):
         raise ValueError(f"{name}'s LoRA needs both A and B; give a pair of tensors.")
     if layer.lora_a is not None and layer.lora_b is not None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsegate.functional.checks import INTEGERS
-from sparsegate.kernels.backends import choose_backend
+from sparsegate.functional.fusion import can_fuse
 from sparsegate.kernels.quantization import dequantize, is_quantized
 
 
@@ -22,12 +22,10 @@ def embedding(ids: Tensor, weight: Tensor) -> Tensor:
 
 def _can_fuse(ids: Tensor, weight: Tensor) -> bool:
     return (
-        not (torch.compiler.is_compiling() or (weight.requires_grad and torch.is_grad_enabled()))
-        and type(ids) is Tensor
-        and type(weight) in (Tensor, torch.nn.Parameter)
+        not (weight.requires_grad and torch.is_grad_enabled())
         and ids.dtype in INTEGERS
-        and ids.device == weight.device
         and weight.dim() == 2
-        and weight.numel() > 0
-        and choose_backend("auto", weight.device, torch.float32 if is_quantized(weight) else weight.dtype) == "cpu"
+        and weight.is_contiguous()
+        and can_fuse(ids, dtype=torch.float32)
+        and can_fuse(weight, dtype=torch.float32 if is_quantized(weight) else None)
     )

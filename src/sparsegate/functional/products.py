@@ -43,7 +43,7 @@ def experts(
         down: [E, D, F].
         activation: "swiglu", "geglu", "relu", "gelu", "relu2" or an `Activation`, which are fused with the products;
             or any row-wise function from [T * K, 2F or F] to [T * K, F], which is not.
-        backend: "auto", "cpu" or "torch".
+        backend: "auto", "cpu", "triton" or "torch".
         up_bias: [E, 2F or F].
         down_bias: [E, D].
         up_lora: (A [E, rank, D], B [E, 2F or F, rank]): acts as `up + B @ A`, which is never built. Scale A beforehand.
@@ -70,6 +70,8 @@ def experts(
 
 
 def _needs_grad(tensors: tuple[Tensor | None, ...]) -> bool:
+    if torch.compiler.is_exporting():  # the program may be trained later
+        return True
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
@@ -95,9 +97,10 @@ def _unfused(
     ids = expert_ids.reshape(-1, 1)
     pre = _project(x[:, None].expand(-1, choices, -1).flatten(0, 1), up, ids, backend, dtype)
     outputs = _project(activation(pre), down, ids, backend, dtype)
-    if post is not None:
-        outputs = post(outputs, ids[:, 0].long().clamp(max=num_experts - 1))
-    weights = weights.where(expert_ids.long() < num_experts, 0).to(torch.promote_types(dtype, torch.float32))
+    live = ids.long() < num_experts
+    if post is not None:  # the zeros of a pair with no expert may be outside its domain
+        outputs = post(outputs.where(live, 1), ids[:, 0].long().clamp(max=num_experts - 1)).where(live, 0)
+    weights = weights.where(live.view(tokens, choices), 0).to(torch.promote_types(dtype, torch.float32))
     return (outputs.reshape(tokens, choices, width) * weights[..., None]).sum(1).to(dtype)
 
 
@@ -105,14 +108,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
     """`torch.nn.functional.linear` for x [..., D], weight [N, D] and bias [N], as a layer of one expert."""
     if x.dim() == 0 or weight.dim() != 2:
         raise ValueError(f"x has shape {list(x.shape)} and weight {list(weight.shape)}; give [..., D] and [N, D].")
-    if (backend == "torch" or (backend == "auto" and suits_torch_linear(x, weight))) and (
-        weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype)
+    if _torch_accepts(x, weight, bias) and (
+        backend == "torch" or (backend == "auto" and suits_torch_linear(x, weight))
     ):
         return torch.nn.functional.linear(x, weight, bias)
     layer = Projection(weight[None], None if bias is None else bias[None])
     rows = x[None] if x.dim() == 1 else x.flatten(0, -2)
     out = _project(rows, layer, None, backend, compute_dtype(x, weight=weight))
     return out.view(*x.shape[:-1], weight.shape[0])
+
+
+def _torch_accepts(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype):
+        return True
+    return weight.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def grouped_linear(x: Tensor, expert_ids: Tensor, weight: Tensor, backend: str = "auto") -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsegate.functional.rowwise import can_fuse, kernels
+from sparsegate.functional.fusion import can_fuse, kernels
 
 
 def can_fuse_routing(x: Tensor, *others: Tensor) -> bool:

@@ -1,34 +1,15 @@
 """The rest of a language model's layer: torch's functions, each fused into one pass where it runs eagerly on a CPU."""
 
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from sparsegate.functional.fusion import can_fuse, kernels
 from sparsegate.functional.products import linear
-from sparsegate.kernels.backends import choose_backend
 
 IGNORED = -100
-
-
-def can_fuse(*tensors: Tensor) -> bool:
-    """`torch.compile` fuses these functions itself, and a subclass of Tensor may have no memory of its own."""
-    return not torch.compiler.is_compiling() and all(
-        type(each) in (Tensor, torch.nn.Parameter)
-        and each.numel()
-        and choose_backend("auto", each.device, each.dtype) == "cpu"
-        for each in tensors
-    )
-
-
-@cache
-def kernels() -> ModuleType:
-    from sparsegate.kernels.cpu import rowwise
-
-    return rowwise
 
 
 class _RmsNorm(Function):
@@ -105,9 +86,11 @@ class _CrossEntropy(Function):
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, backend: str = "auto") -> Tensor:
     """The mean cross-entropy of `linear(x, weight)`, in fp32 or wider, over the `targets` [...] that are not -100."""
+    if targets.is_floating_point():
+        raise TypeError(f"targets is {targets.dtype}; give token ids as integers.")
     if targets.shape != x.shape[:-1]:
         raise ValueError(f"targets has shape {list(targets.shape)}, but x has {list(x.shape)}; give one for each row.")
-    x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1)
+    x, targets = x.reshape(-1, x.shape[-1]), targets.reshape(-1).long()
     if backend == "torch" or not can_fuse(x, weight):
         logits = linear(x, weight, backend=backend)
         return torch.nn.functional.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), targets)

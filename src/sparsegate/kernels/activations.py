@@ -65,7 +65,7 @@ class Activation:
         for name, value in values.items():
             if (name == "sharpness" or name.endswith("limit")) and value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name}={value} must be positive and finite.")
-        object.__setattr__(self, "key", repr(tuple(values.values())))
+        object.__setattr__(self, "key", repr(tuple(map(_literal, values.values()))))
 
     @staticmethod
     def of(activation: str | Activation) -> Activation:
@@ -119,6 +119,11 @@ class Activation:
             x = x.clamp(min=-self.up_limit, max=self.up_limit)
         x = _squash(x, self.up_soft_limit)
         return x + self.up_offset if self.up_offset else x
+
+
+def _literal(value: Any) -> Any:
+    """NumPy's numbers, and their like, as Python's own."""
+    return value if value is None or isinstance(value, str | bool) else float(value)
 
 
 def _squash(x: Value, limit: float | None) -> Value:

@@ -49,7 +49,8 @@ def suits_torch_linear(x: torch.Tensor, weight: torch.Tensor) -> bool:
         or torch.compiler.is_compiling()
     ):
         return False
-    return min(weight.shape) < 256 and (min(weight.shape) < 128 or x.numel() * len(weight) < 1 << 27)
+    work = max(x.numel(), 8 * weight.shape[1]) * len(weight)  # reading a weight costs about eight multiply-adds
+    return min(weight.shape) < 128 or work < 1 << 25
 
 
 def has_fast_bfloat16(device: torch.device | str) -> bool:

@@ -96,20 +96,23 @@ def backward(
     A routing weight's gradient is grad . output = (grad W_down) . activation + grad . bias, so the experts' outputs
     are neither saved nor computed again.
     """
+    (want_x, want_weights), want_up, want_down = wanted[:2], wanted[2 : 2 + len(up)], wanted[2 + len(up) :]
     grad_rows = Rows(grad, by_token=True)
     row_weights = groups.to_rows(weights).to(groups.sum_dtype)
     back = down.transposed(groups).terms(groups, grad_rows)
     d_pre, weighted, d_row_weights = groups.activate_backward(back, pre, activation, row_weights)
-    d_down = down.gradients(groups, back, Rows(weighted), row_weights, wanted[6:])
+    d_down = down.gradients(groups, back, Rows(weighted), row_weights, want_down)
     del weighted
 
     d_x = d_weights = None
-    if wanted[1]:
+    if want_weights:
         if down.bias is not None:
             d_row_weights += groups.product([(grad_rows, down.bias[:, None])], None, groups.sum_dtype)[:, 0]
         d_weights = groups.to_pairs(d_row_weights).to(weights.dtype)
+    if not (want_x or any(want_up)):
+        return [d_x, d_weights, *(None for _ in up), *d_down]
     back = up.transposed(groups).terms(groups, Rows(d_pre))
-    if wanted[0]:
+    if want_x:
         d_x = groups.combine(groups.product(back, None, groups.addend_dtype), None, x.dtype)
-    d_up = up.gradients(groups, back, Rows(x, by_token=True), row_weights.new_ones(len(row_weights)), wanted[2:6])
+    d_up = up.gradients(groups, back, Rows(x, by_token=True), row_weights.new_ones(len(row_weights)), want_up)
     return [d_x, d_weights, *d_up, *d_down]

@@ -102,6 +102,7 @@ class Groups(ABC):
 
 def routing_error(expert_ids: Tensor, num_experts: int, max_rows: int) -> ValueError:
     """Say why `expert_ids` could not be sorted."""
+    expert_ids = expert_ids.long()
     bad = ((expert_ids < 0) | (expert_ids > num_experts)).nonzero()
     if len(bad):
         place = bad[0].tolist()

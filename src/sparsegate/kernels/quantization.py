@@ -10,8 +10,8 @@ spreads outliers, so that one scale serves it and needs no calibration. Products
 """
 
 from collections.abc import Sequence
-from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,12 +35,14 @@ def sign(index: int) -> int:
     return -1 if (index & index >> 1).bit_count() % 2 else 1
 
 
-@cache
+# [128, 128]: the signs, then a Hadamard matrix. It is no tensor, so that no tracing mode can leave a fake one here.
+_PLACES = np.arange(GROUP)
+_HADAMARD = (-1.0) ** np.bitwise_count(_PLACES[:, None] & _PLACES)
+_ROTATION = (np.array([[sign(i)] for i in range(GROUP)]) * _HADAMARD * GROUP**-0.5).astype(np.float32)
+
+
 def _rotation(device: torch.device) -> Tensor:
-    """[128, 128]: the signs, then a Hadamard matrix."""
-    entries = [[sign(i) * (-1) ** (i & j).bit_count() for j in range(GROUP)] for i in range(GROUP)]
-    with torch.inference_mode(False):
-        return torch.tensor(entries, dtype=torch.float32, device=device) * GROUP**-0.5
+    return torch.from_numpy(_ROTATION).to(device)
 
 
 def is_quantized(weight: Tensor) -> bool:

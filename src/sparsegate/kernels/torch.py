@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.flow import is_transposed
 from sparsegate.kernels.groups import Groups, Rows, Term, routing_error
+from sparsegate.kernels.quantization import dequantize, is_quantized
 
 _MAX_GROUPS = 1024  # `grouped_mm` takes fewer
 
@@ -34,7 +35,7 @@ class _Unfused(Groups):
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad = self.product(terms, None, self.sum_dtype)
         value, slopes = activation.value_and_slopes(*activation.split(pre.to(self.sum_dtype)))
-        d_weights = torch.linalg.vecdot(grad, value)
+        d_weights = (grad * value).sum(1)  # vecdot would follow autocast
         grad *= weights[:, None]
         d_pre = torch.empty_like(pre)
         for part, slope in zip(activation.split(d_pre), slopes, strict=True):
@@ -49,6 +50,7 @@ class _Unfused(Groups):
 @dataclass
 class TorchGroups(_Unfused):
     offsets: list[int]  # each expert's first row, and the count of live rows
+    reads_codes = True
 
     @classmethod
     def sort(cls, expert_ids: Tensor, num_experts: int, max_rows: int, dtype: torch.dtype) -> Groups:
@@ -73,12 +75,15 @@ class TorchGroups(_Unfused):
         out[self.offsets[-1] :] = 0
         for expert, (start, stop) in enumerate(pairwise(self.offsets)):
             if start < stop:
-                part = torch.mm(first[start:stop], stack[expert].to(self.dtype).T, out=out[start:stop])
+                part = torch.mm(first[start:stop], self._matrix(stack, expert).T, out=out[start:stop])
                 for rows, other in others:
                     part.addmm_(rows[start:stop], other[expert].to(self.dtype).T)
                 if bias is not None:
                     part += bias[expert]
         return out.to(dtype)
+
+    def _matrix(self, stack: Tensor, expert: int) -> Tensor:
+        return (dequantize(stack[expert]) if is_quantized(stack) else stack[expert]).to(self.dtype)
 
     def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
         lefts, rights = self._gather(left), self._gather(right)

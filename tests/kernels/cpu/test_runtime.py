@@ -5,9 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numba.core import caching
 from torch.utils.data import DataLoader
 
-from sparsegate.kernels.cpu import memory
+from sparsegate.kernels.cpu import isa, memory, pairs
 from tests.functional import cases, oracle
 
 
@@ -77,3 +78,10 @@ def test_a_stack_past_two_to_the_31_elements_is_addressed_in_full():
     room = torch.frombuffer(mmap.mmap(-1, 2**32 + 2**20), dtype=torch.bfloat16)  # untouched pages cost nothing
     far = room.as_strided(tensors["up"].shape, (2**31 + 5, 13, 1)).copy_(tensors["up"])
     assert torch.equal(*(cases.call(ids, **tensors | {"up": up}, backend="cpu") for up in (far, tensors["up"])))
+
+
+def test_a_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
+    monkeypatch.setattr(caching.CacheImpl, "_locator_classes", [])
+    monkeypatch.setattr(pairs.sort, "_compiled", {})
+    cases.check(*cases.make(), backend="cpu")
+    assert isinstance(pairs.sort.compiled(isa.widest())._cache, caching.NullCache)

@@ -94,5 +94,5 @@ def for_codes() -> Isa | None:
 
 
 def for_products(dtype: torch.dtype) -> Isa:
-    """Pairs round their operands, so they serve only a call that asks for bf16."""
+    """Pairs round their operands, so they serve only a product whose weights or inputs are bf16."""
     return supported()[0] if dtype == torch.bfloat16 else widest()

@@ -66,6 +66,8 @@ def _is_composite(func: Any) -> bool:
 class _Watch(TorchDispatchMode):
     """Sees each operation of torch: runs it as jobs if it can, and otherwise notes that the recording is not whole."""
 
+    records_jobs = True  # so functions need not step around their kernels, as they do for other modes
+
     def __init__(self, held: list[object]) -> None:
         super().__init__()
         self.held, self.obstacle = held, ""

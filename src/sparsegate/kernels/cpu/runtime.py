@@ -12,7 +12,7 @@ import threading
 import typing
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from types import FunctionType, GenericAlias
 from typing import Any, TypeVar
@@ -39,11 +39,9 @@ def jit(function: F) -> F:
     return register_jitable(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
-@cache
-def _source_digest() -> str:
-    """Numba's cache watches only the file that defines a kernel, so the rest of its source goes into its type."""
-    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__), Path(quantization.__file__)]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+# Numba's cache watches only the file that defines a kernel, so the rest of its source goes into its type.
+_SOURCES = [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__), Path(quantization.__file__)]
+_SOURCE_DIGEST = hashlib.sha256(b"".join(file.read_bytes() for file in _SOURCES)).hexdigest()[:16]
 
 
 class Variant(types.Type):  # type: ignore[misc]
@@ -51,11 +49,12 @@ class Variant(types.Type):  # type: ignore[misc]
 
     def __init__(self, isa: Isa, activation: Activation | None) -> None:
         self.isa, self.activation = isa, activation
-        super().__init__(f"Variant({isa}, {activation and activation.key}, {_source_digest()})")
+        super().__init__(f"Variant({isa}, {activation and activation.key}, {_SOURCE_DIGEST})")
+        self.label = "Variant" + hashlib.sha256(self.name.encode()).hexdigest()[:16]
 
     @property
     def mangling_args(self) -> tuple[str, tuple[()]]:
-        return "Variant" + hashlib.sha256(self.name.encode()).hexdigest()[:16], ()
+        return self.label, ()
 
 
 register_model(Variant)(models.OpaqueModel)
@@ -107,6 +106,10 @@ def _type_of(annotation: Any, variant: Variant) -> Any:
     return types.BaseTuple.from_types(fields, annotation)
 
 
+def _count(annotation: Any) -> int:
+    return 1 if annotation in (int, Variant) else sum(map(_count, typing.get_type_hints(annotation).values()))
+
+
 class Kernel:
     """A C function of a pointer to a job, and of integers. A job is a named tuple of integers and of such tuples."""
 
@@ -121,13 +124,27 @@ class Kernel:
     def compiled(self, isa: Isa, activation: Activation | None = None) -> Any:
         key = isa.name, activation.key if activation else None
         if key not in self._compiled:
-            compile = numba.cfunc(self.signature(Variant(isa, activation)), cache=True, **_OPTIONS)
-            self._compiled.setdefault(key, compile(self.function))
+            self._compiled.setdefault(key, self._compile(Variant(isa, activation)))
         return self._compiled[key]
+
+    def _compile(self, variant: Variant) -> Any:
+        # Variants of one name would share an index in Numba's cache, where an interrupted write can swap their code.
+        function = FunctionType(self.function.__code__, self.function.__globals__)
+        function.__qualname__ = f"{self.function.__qualname__}_{variant.label}"
+        try:
+            return numba.cfunc(self.signature(variant), cache=True, **_OPTIONS)(function)
+        except (RuntimeError, OSError):  # there is nowhere to write, or no room; any other fault comes back
+            return numba.cfunc(self.signature(variant), **_OPTIONS)(function)
+
+    @cached_property
+    def length(self) -> int:
+        """The integers in a job."""
+        return _count(typing.get_args(next(iter(typing.get_type_hints(self.function).values())))[0])
 
     def run(self, isa: Isa, job: Iterable[int], threads: int) -> None:
         """Run the job, given as its integers in order, and release the GIL meanwhile."""
         memory, function = array("q", job), self.compiled(isa).address
+        assert len(memory) == self.length, "the job does not have the fields of its named tuple"
         if tap.launches is not None:
             tap.launches.append((function, threads, len(memory), *memory))
         if threads > 1:

@@ -34,12 +34,15 @@ def address(tensor: Tensor) -> int:
     count = tensor.numel()
     if count and not tensor.is_contiguous():
         count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if count and (tensor.storage_offset() + count) * tensor.itemsize > tensor.untyped_storage().nbytes():
+    offset, start = tensor.storage_offset() * tensor.itemsize, tensor.data_ptr()
+    if count and (start <= offset or offset + count * tensor.itemsize > tensor.untyped_storage().nbytes()):
         raise ValueError(f"a tensor of shape {list(tensor.shape)} has had its storage freed; restore it first.")
-    return tensor.data_ptr()
+    return start
 
 
 def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A caller's tensor, checked, or a copy of it."""
+    if tensor._is_zerotensor() or tensor.is_neg():  # lazy forms, whose memory does not hold their values
+        tensor = tensor.clone()
     address(tensor)
     return (tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)).contiguous()

@@ -11,7 +11,10 @@ TASK_COLUMNS = 1024
 """The most that one task computes. Packing an operand is paid once per task, so larger tasks waste less."""
 
 BLOCK_WORDS = 32768
-"""The packed block of the right operand, which stays in the second-level cache beside the next one's source."""
+"""The packed block of the right operand, which stays in the second-level cache beside the next one's source.
+
+It must hold one tile's columns at the full depth: 32 by 1024 on AVX-512.
+"""
 
 DEEP_BLOCK, SHALLOW_BLOCK = 1024, 256
 """Its depth in words, where the operand's lines run along the sum and across it: either way, reads are long runs."""
