@@ -2,9 +2,17 @@
 
 import argparse
 
-from benchmarks import backend, ceilings, layer, op, startup, training
+from benchmarks import backend, ceilings, gpu, layer, op, pretrained, startup, training
 
-SUITES = {"op": op, "layer": layer, "training": training, "startup": startup, "backend": backend}
+SUITES = {
+    "op": op,
+    "layer": layer,
+    "training": training,
+    "startup": startup,
+    "backend": backend,
+    "pretrained": pretrained,
+    "gpu": gpu,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

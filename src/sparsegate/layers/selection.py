@@ -4,18 +4,17 @@ import torch
 from torch import Tensor
 
 from sparsegate.functional.losses import expert_counts
+from sparsegate.functional.routing import can_fuse_routing, fused_top_k
 
 
 def top_indices(scores: Tensor, k: int) -> Tensor:
     """The indices of the k largest scores along the last axis, largest first."""
     scores = scores.detach()
-    # On a CPU, topk sorts row by row, and costs as much as several vectorised passes of max.
-    if k > 2 or (k == 2 and scores.device.type != "cpu"):
-        return scores.topk(k).indices
-    first = scores.max(-1, keepdim=True).indices
-    if k == 1:
-        return first
-    return torch.cat([first, scores.scatter(-1, first, -torch.inf).max(-1, keepdim=True).indices], -1)
+    # On a CPU, torch's topk sorts row by row, which costs several times as much.
+    with torch.no_grad():
+        if can_fuse_routing(scores):
+            return fused_top_k(scores, k, renormalize=True)[0]
+    return scores.topk(k).indices
 
 
 def queue_places(queues: Tensor, num_queues: int) -> tuple[Tensor, Tensor]:

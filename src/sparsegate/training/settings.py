@@ -17,7 +17,7 @@ from sparsegate.training.text import open_text
 
 DENSE = "dense"
 TOP_K = "top-k"
-"""The layer's own defaults, with four experts for each token."""
+"""The layer's own defaults, with eight experts for each token."""
 PRESET_NAMES = (DENSE, TOP_K, *PRESETS)
 
 _COLUMNS = (
@@ -33,7 +33,7 @@ _COLUMNS = (
 )
 # fmt: off
 _SIZES = {
-    "tiny":  (192,   4,  3,  576,  2048,  128,  16,    300, 3e-3),
+    "tiny":  (128,   3,  2,  512,  2048,  128,  16,    650, 6e-3),
     "small": (384,   6,  6, 1152,  8192,  256,  32,  2_000, 2e-3),
     "base":  (768,  12, 12, 2304, 32768, 1024,  64, 20_000, 8e-4),
     "large": (1280, 24, 20, 3456, 32768, 2048, 128, 40_000, 4e-4),
@@ -59,7 +59,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class _Choices(BaseModel):
-    top_k: PositiveInt | None = 4
+    top_k: PositiveInt | None = 8
 
 
 class Architecture(BaseModel):
