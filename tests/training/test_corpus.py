@@ -79,15 +79,32 @@ def test_an_epoch_reads_each_training_row_once_and_no_held_out_one(tmp_path, tok
     assert [tuple(row) for row in corpus.rows_of_step(2, 5, 0)] == first[10:15]
 
 
-def test_conversations_get_rows_of_their_own_and_long_ones_are_reported(tmp_path, tokenizer, caplog):
-    long_question = [{"role": "user", "content": "x" * 500}, CHAT[2]]
-    lines = [json.dumps({"messages": messages}) for messages in (CHAT, long_question, CHAT, CHAT)]
-    (tmp_path / "a.jsonl").write_text("\n".join(lines))
-    Corpus.write(tmp_path / "tokens", [tmp_path / "a.jsonl"], tokenizer, context=200)
-    corpus = Corpus(tmp_path / "tokens", valid_tokens=1)
-    assert corpus.train_rows == 2
-    assert parts(tokenizer, corpus.valid_rows()[0].tolist())[0] == tokenizer.render_chat(CHAT)
-    assert "1 conversation(s) are cut" in caplog.text
+def corpus_of(folder, tokenizer, replies, context):
+    chats = ([CHAT[1], {"role": "assistant", "content": reply}] for reply in replies)
+    (folder / "a.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in chats))
+    Corpus.write(folder / "tokens", [folder / "a.jsonl"], tokenizer, context)
+    corpus = Corpus(folder / "tokens", valid_tokens=10_000)
+    sides = corpus.rows_of_step(0, corpus.train_rows, 0), corpus.valid_rows()
+    return [[parts(tokenizer, row[1:].tolist())[1] for row in rows] for rows in sides]
+
+
+def test_conversations_get_rows_of_their_own_and_a_long_one_loses_no_reply(tmp_path, tokenizer, caplog):
+    long_reply = " ".join(map(str, range(100, 150)))
+    train, valid = corpus_of(tmp_path, tokenizer, ["Yes.", long_reply], context=40)
+    assert " Yes.<|endoftext|>\n" in train + valid
+    assert sorted("".join(train + valid)) == sorted(f" Yes.<|endoftext|>\n {long_reply}<|endoftext|>\n")
+    assert "1 conversation(s) exceed context=40" in caplog.text
+
+
+def test_a_repeated_conversation_is_never_on_both_sides(tmp_path, tokenizer):
+    train, valid = corpus_of(tmp_path, tokenizer, [str(n % 30) for n in range(90)], context=64)
+    assert (len(train), len(set(valid))) == (81, 3)
+    assert not set(train) & set(valid)
+
+
+def test_one_conversation_over_and_over_trains_with_a_note(tmp_path, tokenizer, caplog):
+    assert list(map(len, corpus_of(tmp_path, tokenizer, ["Yes."] * 5, context=64))) == [4, 1]
+    assert "All rows of the data are the same" in caplog.text
 
 
 @pytest.mark.parametrize("content", ["", "The cat."])

@@ -123,7 +123,7 @@ def test_ctrl_c_saves_the_step_in_progress(story, small, tmp_path, caplog):
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(halted, monkeypatch, bad_step):
     good = {name: (halted / name).read_bytes() for name in ("model.safetensors", "checkpoint.safetensors")}
     monkeypatch.setattr("sparsegate.training.Settings.learning_rate_at", lambda _, n: 1e38 if n == bad_step else 1e-3)
-    with pytest.raises(FloatingPointError, match=r"diverged at step 4.*checkpoint of step 2 is kept"):
+    with pytest.raises(FloatingPointError, match=r"diverged at step 4.*checkpoint of step 2 is kept.*another folder"):
         train([], halted, resume=True)
     assert good == {name: (halted / name).read_bytes() for name in good}
 
@@ -220,3 +220,10 @@ def test_tensorboard_shows_each_step_once_after_a_resume(story, small, tmp_path)
     train([], tmp_path, resume=True)
     events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx([record["loss"] for record in read_records(tmp_path)])
+
+
+def test_a_copy_of_the_text_does_not_leak_into_the_validation(story, small, tmp_path):
+    copy = shutil.copy(story, tmp_path / "story (1).txt")
+    train([story, copy], tmp_path / "both", small)
+    train([story], tmp_path / "one", small)
+    assert outcome(tmp_path / "both") == outcome(tmp_path / "one")

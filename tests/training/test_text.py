@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from sparsegate.training import text
 from sparsegate.training.folders import RUN_FILE
-from sparsegate.training.text import Chat, Text, find_files, read_documents, standard_library
+from sparsegate.training.text import Chat, Text, find_files, read_documents, standard_library, without_copies
 
 PROSE = "“Déjà vu,” said Zoë — the café charged €5 for a crème brûlée.\nShe didn\u2019t pay.\n"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
@@ -32,7 +32,20 @@ def test_the_first_accent_may_come_late(tmp_path, encoding, length):
     assert read(tmp_path / "a.txt") == content
 
 
+def test_utf8_may_be_plain_ascii_for_longer_than_the_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "SAMPLE", 100)
+    (tmp_path / "a.txt").write_text("plain words\n" * 20 + PROSE, "utf-8")
+    assert read(tmp_path / "a.txt") == "plain words\n" * 20 + PROSE
+
+
+def test_windows_quotes_may_come_long_after_the_first_accent(tmp_path):
+    content = "Le café était déjà fermé, à côté de la gare.\n" * 10_000 + PROSE
+    (tmp_path / "a.txt").write_text(content, "cp1252")
+    assert read(tmp_path / "a.txt") == content
+
+
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"), min_size=1))
+@example("\x1b[31mred\x1b[0m\n")
 @example("1 +AGE- b and ~{<:Ky2;S{#,NpJ)l6HK!#~}")
 @example('<meta charset="iso-8859-1">é')
 @example("# coding: latin-1\nnaïve")
@@ -46,13 +59,15 @@ def test_valid_utf8_is_never_misread(tmp_path_factory, content):
     assert read(file) == content
 
 
-def test_utf8_that_turns_into_something_else_is_refused(tmp_path):
+def test_utf8_that_turns_into_something_else_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "SAMPLE", 1000)
     (tmp_path / "a.txt").write_bytes(PROSE.encode() * 3000 + PROSE.encode("cp1252"))
     with pytest.raises(ValueError, match=r"a\.txt starts as utf-8"):
         read(tmp_path / "a.txt")
 
 
-def test_a_large_file_of_one_line_is_read_in_little_memory(tmp_path):
+def test_a_large_file_of_one_line_is_read_in_little_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "SAMPLE", 1000)
     (tmp_path / "a.txt").write_text("word " * 4_000_000)
     tracemalloc.start()
     length = sum(len(piece.text) for piece in read_documents([tmp_path / "a.txt"]))
@@ -117,7 +132,20 @@ def test_linked_folders_are_read_once(tmp_path):
     (tmp_path / "elsewhere/a.txt").write_text("text")
     (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
-    assert find_files([tmp_path / "data"]) == [tmp_path / "elsewhere/a.txt"]
+    assert find_files([tmp_path / "data"]) == [tmp_path / "data/more/a.txt"]
+
+
+def test_a_link_has_the_format_that_its_own_name_tells(tmp_path):
+    (tmp_path / "0a1b2c").write_text('{"text": "one"}\n{"text": "two"}\n')  # as in the hub's cache
+    (tmp_path / "train.jsonl").symlink_to(tmp_path / "0a1b2c")
+    assert list(read_documents(find_files([tmp_path / "train.jsonl"]))) == [Text("one", True), Text("two", True)]
+
+
+def test_copies_of_a_file_are_left_out_with_a_note(tmp_path, caplog):
+    for name, content in {"a.txt": "one", "b.txt": "two", "c.txt": "one"}.items():
+        (tmp_path / name).write_text(content)
+    assert without_copies(find_files([tmp_path])) == [tmp_path / "a.txt", tmp_path / "b.txt"]
+    assert "c.txt of a.txt" in caplog.text
 
 
 def test_a_guessed_encoding_is_reported(tmp_path, caplog):

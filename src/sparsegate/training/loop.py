@@ -142,7 +142,8 @@ class Loop:
         except FloatingPointError as error:
             kept = f"The checkpoint of step {self._saved_step} is kept. " if self._saved_step else ""
             raise FloatingPointError(
-                f"{self._folder} diverged at step {self._position.step}. {error} {kept}Try a lower learning_rate."
+                f"{self._folder} diverged at step {self._position.step}. {error} {kept}"
+                "Start again in another folder with a lower learning_rate."
             ) from None
 
 

@@ -21,7 +21,7 @@ from sparsegate.training.metrics import TENSORBOARD_FOLDER, final_mean, read_rec
 from sparsegate.training.plan import Plan
 from sparsegate.training.settings import Settings
 from sparsegate.training.step import TrainStep
-from sparsegate.training.text import Paths, as_paths, check_paths, find_files, standard_library
+from sparsegate.training.text import Paths, as_paths, check_paths, find_files, standard_library, without_copies
 from sparsegate.training.tokens import train_tokenizer
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ def prepare_tokens(folder: Path, data: Paths, settings: Settings, tokenizer: Tok
     """Tokenise the data into `folder`, unless that is done."""
     if Corpus.exists(folder):
         return
-    files = find_files(as_paths(data)) if data else standard_library()
+    files = without_copies(find_files(as_paths(data))) if data else standard_library()
     source = f"{len(files):,} file(s)" if data else "Python's standard library"
     log.info("Tokenising %s, %.1f MB.", source, sum(file.stat().st_size for file in files) / 1e6)
     if tokenizer is None:

@@ -1,5 +1,6 @@
 """Users' files as documents: text files, folders of them, and JSON Lines. Nothing is held in memory whole."""
 
+import hashlib
 import logging
 import os
 import re
@@ -24,6 +25,8 @@ PIECE = 1 << 16
 """Characters of text that are tokenised in one go."""
 MAX_LINE = 1 << 26
 """Characters in a line of JSON Lines."""
+SAMPLE = 1 << 24
+"""Bytes from which a file's encoding is told."""
 
 _JSON_LINES = {".jsonl", ".ndjson", ".json"}
 # A cut here changes no token: before the space that starts a word or, in scripts without spaces, before a line end.
@@ -77,7 +80,8 @@ def check_paths(paths: Iterable[Path]) -> None:
 def find_files(paths: Sequence[Path]) -> list[Path]:
     """List the files that the paths name, and the text files under the folders that they name."""
     check_paths(paths)
-    files, skipped, guessed = [], [], []
+    files: dict[Path, Path] = {}
+    skipped, guessed = [], []
     for path in paths:
         for file in _files_under(path) if path.is_dir() else [path]:
             encoding = _encoding(file)
@@ -85,7 +89,7 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
             if file != path and (encoding is None or file.suffix.lower() == ".json"):
                 skipped.append(file.name)
                 continue
-            files.append(file.resolve())
+            files.setdefault(file.resolve(), file)  # a link keeps its own name, whose suffix tells its format
             if encoding and not encoding.lower().startswith("utf"):
                 guessed.append(f"{file.name} as {encoding}")
     if skipped:
@@ -94,7 +98,21 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
         log.warning("Reading %d file(s) that are not Unicode, such as %s.", len(guessed), ", ".join(guessed[:3]))
     if not files:
         raise ValueError(f"There is no text file in {', '.join(map(str, paths))}.")
-    return list(dict.fromkeys(files))
+    return list(files.values())
+
+
+def without_copies(files: Sequence[Path]) -> list[Path]:
+    """Keep the first of the files that hold the same bytes. A copy would put held-out text among the training rows."""
+    originals: dict[bytes, Path] = {}
+    copies = []
+    for file in files:
+        with file.open("rb") as handle:
+            original = originals.setdefault(hashlib.file_digest(handle, "sha256").digest(), file)
+        if original != file:
+            copies.append(f"{file.name} of {original.name}")
+    if copies:
+        log.warning("Skipping %d file(s) that are copies, such as %s.", len(copies), ", ".join(copies[:3]))
+    return list(originals.values())
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
@@ -115,10 +133,10 @@ def _raise(error: OSError) -> None:
 def _encoding(file: Path) -> str | None:
     """Name the file's encoding, or None if it is not text."""
     with file.open("rb") as handle:
-        # Plain ASCII says nothing about the rest, so show the detector the first block that is more than that.
-        blocks = iter(partial(handle.read, PIECE), b"")
-        sample = next((block for block in blocks if not block.isascii() or b"\0" in block), b"") + handle.read(PIECE)
-    return chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)["encoding"]
+        sample = handle.read(SAMPLE)
+    if sample.isascii() and b"\0" not in sample:  # chardet would rule out later accents, and call colour codes binary
+        return "utf-8"
+    return chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=SAMPLE)["encoding"]
 
 
 def open_text(file: Path) -> TextIO:
