@@ -115,3 +115,17 @@ def test_mismatched_arguments_are_refused():
         functional.device_loss(probs, ids, 3)
     with pytest.raises(ValueError, match=r"\[\.\.\., E, N\]"):
         functional.competitive_loss(probs, torch.zeros(4, 3), torch.zeros(4, 3))
+    with pytest.raises(TypeError, match="not their weights"):
+        functional.balance_loss(probs, probs.topk(1).values)
+    with pytest.raises(ValueError, match="for both"):
+        functional.importance_loss(probs, ids, 2)
+
+
+def test_padding_stays_out_when_the_ids_are_too_narrow_to_say_no_expert():
+    probs, ids, mask = torch.randn(6, 256).softmax(-1), torch.randint(256, (6, 2)), torch.arange(6) < 3
+    weights = probs.gather(1, ids)
+    assert_close(functional.balance_loss(probs, ids.byte(), mask), functional.balance_loss(probs[:3], ids[:3]))
+    assert_close(
+        functional.importance_loss(weights, ids.byte(), 256, mask),
+        functional.importance_loss(weights[:3], ids[:3], 256),
+    )

@@ -14,6 +14,8 @@ def expert(x, up, down, activation):
     hidden = up @ x
     if activation == "relu":
         return down @ hidden.clamp(min=0)
+    if activation == "gelu":
+        return down @ F.gelu(hidden)
     gate, value = hidden.chunk(2)
     return down @ ({"swiglu": F.silu, "geglu": F.gelu}[activation](gate) * value)
 

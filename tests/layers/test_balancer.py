@@ -262,3 +262,19 @@ def test_two_ranks_train_as_one(tmp_path):
         for rank in ranks:
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(errors)
+
+
+def test_two_attached_losses_in_one_backward_need_one_factor():
+    moe, x = MoE(8, 4, 4, 2), torch.randn(2, 5, 8)
+    balancer = Balancer(moe, torch.optim.SGD(moe.parameters()))
+
+    def router_gradient(combine):
+        moe.zero_grad()
+        combine(moe(x[0]).sum() * 0, moe(x[1]).sum() * 0).backward()
+        return moe.router.weight.grad
+
+    with pytest.raises(RuntimeError, match="Attach their sum"):
+        router_gradient(lambda a, b: 0.1 * balancer.attach(a) + 0.9 * balancer.attach(b))
+    apart = router_gradient(lambda a, b: (balancer.attach(a) + balancer.attach(b)) / 2)
+    assert apart.any()
+    assert torch.equal(apart, router_gradient(lambda a, b: balancer.attach(a + b) / 2))

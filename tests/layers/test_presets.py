@@ -193,3 +193,9 @@ def test_a_training_pass_never_reads_a_value_on_the_host(name):
     x, ids = x.detach().to("meta").requires_grad_(), ids.to("meta")
     moe(x, ids > 0, ids).sum().backward()
     assert x.grad.shape == moe.eval()(x, ids > 0, ids).shape
+
+
+def test_expert_choice_has_the_ungated_experts_of_its_paper():
+    moe, x = MoE.preset("expert-choice", d_model=6, d_expert=5, num_experts=2), torch.randn(6)
+    up, down = moe.experts.up[0], moe.experts.down[0]
+    assert_close(moe.expert_outputs(x)[0], down @ torch.nn.functional.gelu(up @ x))  # eq. 3

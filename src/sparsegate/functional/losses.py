@@ -7,6 +7,8 @@ no token is left.
 import torch
 from torch import Tensor
 
+from sparsegate.functional.checks import INTEGERS
+
 
 def balance_loss(
     probs: Tensor, expert_ids: Tensor, mask: Tensor | None = None, *, per_sequence: bool = False
@@ -42,7 +44,7 @@ def device_loss(
         raise ValueError(f"num_devices={num_devices} does not divide the {num_experts} experts; choose a divisor.")
     if mask is not None:
         mask = token_mask(mask, probs.shape[:-1])
-        expert_ids = expert_ids.where(mask[..., None], num_experts)
+    expert_ids = _real_ids(expert_ids, mask, num_experts)
     if not per_sequence:
         probs, expert_ids = probs.flatten(0, -2), expert_ids.flatten(0, -2)
         mask = None if mask is None else mask.flatten()
@@ -78,10 +80,13 @@ def importance_loss(weights: Tensor, expert_ids: Tensor, num_experts: int, mask:
         num_experts: E.
         mask: [...], True for real tokens.
     """
-    if mask is not None:
-        expert_ids = expert_ids.where(token_mask(mask, weights.shape[:-1])[..., None], num_experts)
+    if weights.shape != expert_ids.shape:
+        raise ValueError(
+            f"weights has shape {list(weights.shape)} and expert_ids {list(expert_ids.shape)}; pass [..., K] for both."
+        )
+    expert_ids = _real_ids(expert_ids, None if mask is None else token_mask(mask, weights.shape[:-1]), num_experts)
     weights = widen(weights).flatten()
-    importance = weights.new_zeros(num_experts + 1).scatter_add(0, expert_ids.flatten().long(), weights)
+    importance = weights.new_zeros(num_experts + 1).scatter_add(0, expert_ids.flatten(), weights)
     return cv_squared(importance[:-1])
 
 
@@ -141,6 +146,13 @@ def token_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
 def widen(values: Tensor) -> Tensor:
     """Cast to the precision of routing: float32, or float64 if the values have it."""
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
+
+
+def _real_ids(expert_ids: Tensor, mask: Tensor | None, num_experts: int) -> Tensor:
+    """Give int64 ids, in which padding has "no expert". A narrower type may be unable to hold that id."""
+    if expert_ids.dtype not in INTEGERS:
+        raise TypeError(f"expert_ids has dtype {expert_ids.dtype}; pass the experts' integer ids, not their weights.")
+    return expert_ids.long() if mask is None else expert_ids.long().where(mask[..., None], num_experts)
 
 
 def _mean(values: Tensor, mask: Tensor | None) -> Tensor:

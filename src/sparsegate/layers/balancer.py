@@ -58,6 +58,7 @@ class Balancer:
         self._parameters = sorted((p for each in optimizer.param_groups for p in each["params"]), key=Tensor.numel)
         self._witness: tuple[Tensor, Tensor] | None = None
         self._last: list[Totals] = []
+        self._backward_id: int | None = None
         # After the step rather than before it, because an optimiser that takes a closure runs backward inside.
         self._hook = optimizer.register_step_post_hook(self._end_step)
 
@@ -97,6 +98,12 @@ class Balancer:
                 layer.ledger.link = None
 
     def _begin_backward(self, grad: Tensor) -> None:
+        earlier, self._backward_id = self._backward_id, torch._C._current_graph_task_id()
+        if earlier == self._backward_id and self._link.scale != grad:
+            raise RuntimeError(
+                "One backward pass reached two attached losses with different factors, and the auxiliary losses can "
+                "take only one. Attach their sum: balancer.attach(a * first + b * second).backward()."
+            )
         if self._witness is not None:
             # Gradients cleared without a step, as when AMP skips one, take their counts with them.
             parameter, had_gradient = self._witness

@@ -56,7 +56,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "skip_below": 0.2,
         "balance_counts": "first",
     },
-    "expert-choice": {"router": "expert-choice", "num_experts": 64, "top_k": 2, "activation": "geglu", "z_loss": 0.0},
+    "expert-choice": {"router": "expert-choice", "num_experts": 64, "top_k": 2, "activation": "gelu", "z_loss": 0.0},
     "sinkhorn": {**_CLARK, "router": "sinkhorn", "balance_counts": "top"},
     "hash": {**_CLARK, "router": "hash"},
     "mixtral": {"num_experts": 8, "top_k": 2, "z_loss": 0.0},

@@ -87,7 +87,10 @@ class HierarchicalRouter(NoisyRouter):
         if self.training:
             matrices = torch.cat([matrices, self.noise_weight.view_as(matrices)], 1)
         products = grouped_linear(rows, groups[:, 0], matrices.to(rows.dtype), self.backend)
-        return products.chunk(2, -1) if self.training else (products, None)
+        if not self.training:
+            return products, None
+        logits, noise = products.chunk(2, -1)
+        return logits, noise
 
 
 def _gate(
