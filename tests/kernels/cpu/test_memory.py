@@ -16,9 +16,11 @@ def test_memory_is_reused_only_once_its_last_view_is_gone():
 
 
 def test_idle_memory_is_bounded():
-    for rows in range(1, 30):
-        memory.empty((rows, 2**22), torch.float32)
-    assert 0 < sum(map(len, memory._idle.values())) <= 512 * 2**20
+    for rows in range(1, 200):
+        memory.empty((rows, 2**20), torch.float32)
+    sizes = [len(block) for block in memory._idle.values()]
+    assert 0 < sum(size for size in sizes if size < 2**26) <= 512 * 2**20
+    assert 0 < sum(size for size in sizes if size >= 2**26) <= 4 * 2**30
 
 
 def test_a_recycled_result_can_be_changed_in_place_under_autograd():

@@ -18,7 +18,8 @@ from sparsegate.kernels.cpu.lanes import Int, float_bits
 from sparsegate.kernels.cpu.matrix import Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
 from sparsegate.kernels.cpu.runtime import Kernel, Variant, ceil_div, claim, emitted, emitted_kernel, jit, read
-from sparsegate.kernels.cpu.tensors import FORMAT_OF, address, contiguous, packed, strided, threads_for
+from sparsegate.kernels.cpu.tensors import FORMAT_OF, contiguous, packed, strided, threads_for
+from sparsegate.kernels.storage import address
 
 BLOCK = 64
 _TILE_ROWS, _TASK_ROWS = 6, 96

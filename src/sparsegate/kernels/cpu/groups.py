@@ -14,9 +14,10 @@ from sparsegate.kernels.cpu.epilogues import Buffers
 from sparsegate.kernels.cpu.isa import Isa
 from sparsegate.kernels.cpu.matrix import ABSENT, BY_ROW, ENCODED_BYTES
 from sparsegate.kernels.cpu.runtime import address_of
-from sparsegate.kernels.cpu.tensors import FORMAT_OF, Fields, address, contiguous, packed, threads_for
+from sparsegate.kernels.cpu.tensors import FORMAT_OF, Fields, contiguous, packed, threads_for
 from sparsegate.kernels.groups import Groups, Rows, Term, routing_error
 from sparsegate.kernels.quantization import GROUP, is_quantized
+from sparsegate.kernels.storage import address
 
 _NO_TERM = (*ABSENT, *ABSENT, 0)
 

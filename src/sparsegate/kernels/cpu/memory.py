@@ -5,6 +5,7 @@ malloc gives large blocks back at once. So blocks whose tensors have died wait h
 """
 
 import math
+import mmap
 import weakref
 
 import numpy as np
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from sparsegate.kernels.cpu.runtime import tap
 
-_SMALLEST = 1 << 20
-_MOST_IDLE = 512 << 20
+_SMALLEST, _LARGE = 1 << 20, 1 << 26
+_MOST_IDLE = {False: 512 << 20, True: 4 << 30}
+"""For small blocks and for large ones. The system may take back the pages of a large one whenever it runs short."""
 
 # Oldest first. Tensors die on any thread, at any moment, so every step on this is one atomic call.
-_idle: dict[int, np.ndarray] = {}
+_idle: dict[int, mmap.mmap] = {}
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -26,25 +28,41 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if size < _SMALLEST or tap.held is not None:  # a recording recycles its own
         return torch.empty(shape, dtype=dtype, device="cpu")
     step = 1 << size.bit_length() - 4  # sizes are rounded up by at most an eighth, so that near ones match
-    block = _take(-(-size // step) * step + 64)
-    lease = block[-block.ctypes.data % 64 :][:size]
+    block = _take(-(-size // step) * step)
+    lease = np.frombuffer(block, np.uint8, size)
     weakref.finalize(lease, _give_back, block).atexit = False
     return torch.empty(0, dtype=dtype, device="cpu").set_(torch.from_numpy(lease).untyped_storage(), 0, shape)
 
 
-def _take(size: int) -> np.ndarray:
+def _take(size: int) -> mmap.mmap:
     for key, block in reversed(_idle.copy().items()):
         if len(block) == size and _idle.pop(key, None) is not None:
             return block
-    return np.empty(size, np.uint8)  # NumPy asks for huge pages
+    try:
+        block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(
+            f"the system refused {size:,} bytes; use fewer tokens at a time, or a smaller model."
+        ) from None
+    _advise(block, "MADV_HUGEPAGE")
+    return block
 
 
-def _give_back(block: np.ndarray) -> None:
-    if len(block) > _MOST_IDLE:
+def _give_back(block: mmap.mmap) -> None:
+    large = len(block) >= _LARGE
+    if len(block) > _MOST_IDLE[large] or (large and not _advise(block, "MADV_FREE")):
         return
     _idle[id(block)] = block
     total = 0
     for key, other in reversed(_idle.copy().items()):
-        total += len(other)
-        if total > _MOST_IDLE:
+        if (len(other) >= _LARGE) == large and (total := total + len(other)) > _MOST_IDLE[large]:
             _idle.pop(key, None)
+
+
+def _advise(block: mmap.mmap, advice: str) -> bool:
+    """Not every system knows every advice."""
+    try:
+        block.madvise(getattr(mmap, advice))
+    except (AttributeError, OSError):
+        return False
+    return True

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sparsegate.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
 from sparsegate.kernels.cpu.matrix import BY_ROW, CODES4, CODES8
+from sparsegate.kernels.storage import address
 
 FORMAT_OF = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 FORMAT_OF |= {torch.int8: CODES8, torch.uint8: CODES4}
@@ -27,17 +28,6 @@ def packed(tensor: Tensor, expert_stride: int = BY_ROW) -> Fields:
 def strided(matrix: Tensor, index: int = 0) -> Fields:
     """The `Matrix` of a caller's [R, N] whose rows are contiguous."""
     return address(matrix), FORMAT_OF[matrix.dtype], matrix.stride(0) * matrix.itemsize, index, 0, BY_ROW
-
-
-def address(tensor: Tensor) -> int:
-    """Where a caller's tensor begins. Offloading and sharding libraries leave tensors whose storage is gone."""
-    count = tensor.numel()
-    if count and not tensor.is_contiguous():
-        count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    offset, start = tensor.storage_offset() * tensor.itemsize, tensor.data_ptr()
-    if count and (start <= offset or offset + count * tensor.itemsize > tensor.untyped_storage().nbytes()):
-        raise ValueError(f"a tensor of shape {list(tensor.shape)} has had its storage freed; restore it first.")
-    return start
 
 
 def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

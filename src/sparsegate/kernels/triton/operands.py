@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from sparsegate.kernels.storage import address
+
 
 class Matrix(NamedTuple):
     """Rows whose elements are adjacent."""
@@ -15,8 +17,9 @@ class Matrix(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Matrix":
+        address(tensor)  # a read through a freed tensor would end the process's use of the GPU
         tensor = tensor if tensor.stride(1) == 1 else tensor.contiguous()
-        return Matrix(_held(tensor), tensor.stride(0))
+        return Matrix(tensor, tensor.stride(0))
 
 
 class Stack(NamedTuple):
@@ -30,17 +33,9 @@ class Stack(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Stack":
+        address(tensor)
         experts, columns, depth = tensor.stride()
-        return Stack(_held(tensor), experts, columns, depth, tensor.shape[2])
-
-
-def _held(tensor: Tensor) -> Tensor:
-    """A read through a freed tensor, such as a shard that was not gathered, would end the process's use of the GPU."""
-    if not tensor.untyped_storage().nbytes() and tensor.numel():
-        raise ValueError(
-            f"a tensor of shape {list(tensor.shape)} has had its storage freed; gather it before the call."
-        )
-    return tensor
+        return Stack(tensor, experts, columns, depth, tensor.shape[2])
 
 
 def tensor_map(tensor: Tensor, block: list[int]) -> TensorDescriptor | None:
