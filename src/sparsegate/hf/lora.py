@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from sparsegate.hf.anatomy import find_blocks, is_experts
 from sparsegate.hf.backend import NAME, use_backend
+from sparsegate.hf.linears import use_fast_linears
 from sparsegate.hf.quantization import has_quantized_experts, unquantized_shapes
 
 _KEYWORDS = {"gate_up_proj": "up_lora", "up_proj": "up_lora", "down_proj": "down_lora"}
@@ -36,7 +37,9 @@ def add_lora(model: nn.Module, rank: int = 8, alpha: float | None = None, **opti
     }
     options = {"target_modules": [], "target_parameters": sorted(targets), **options}
     with unquantized_shapes(model):
-        return fuse_lora(get_peft_model(model, lora_config(model, rank, alpha, **options)))
+        config = lora_config(model, rank, alpha, **options)
+    use_fast_linears(model, loss=False)  # with the experts frozen, the dense layers would take most of a step
+    return fuse_lora(get_peft_model(model, config))
 
 
 def lora_config(model: Any, rank: int, alpha: float | None = None, **options: Any) -> LoraConfig:
