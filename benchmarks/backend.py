@@ -74,7 +74,7 @@ def make_step(options, name, lora, ids):
 
 
 def training(options, windows):
-    for lora, names, patience in (True, ["sparsegate"], 10), (False, [LINEARS, "sparsegate"], 2.5):
+    for lora, names, patience in (True, ["sparsegate"], 8), (False, [LINEARS, "sparsegate"], 2.2):
         outcomes = {name: apart(make_step, options, name, lora, windows[:1]) for name in names}
         limit = patience * outcomes["sparsegate"].seconds
         outcomes |= {name: apart(make_step, options, name, lora, windows[:1], limit=limit) for name in options.peers}

@@ -18,7 +18,7 @@ PEERS = ("grouped_mm", "eager")
 TRAINING_TOKENS = 2048
 ROUTINGS = 8  # calls cycle through so many draws
 COLD_BYTES = 2**30  # and, unless a layer is tiny, through copies of it that fill this much
-PATIENCE = 5  # a peer's training call is stopped once it has taken so many times as long as ours
+PATIENCE = 6  # a peer's training call is stopped once it has taken so many times as long as ours
 
 
 class Cell(NamedTuple):
@@ -142,7 +142,8 @@ def run(options):
                     ratios[cell.training].append(ratio)
                     if ratio < 2 and share < 0.8:
                         misses.append(cell)
-                    entries.append(f"{ours * 1e3:.3g} ms, {'over ' * (peer == 'stopped')}{ratio:.1f}x, {share:.0%}")
+                    milliseconds = float(f"{ours * 1e3:.3g}")
+                    entries.append(f"{milliseconds:g} ms, {'over ' * (peer == 'stopped')}{ratio:.1f}x, {share:.0%}")
                 yield [*label, "skewed" if skewed else "even", *entries]
             saved = partial(saved_bytes, cell=Cell(shape, dtype, 256, False), layer=layers[0])
             memory.append([*label, f"{saved('sparsegate') / saved('grouped_mm'):.0%}"])
