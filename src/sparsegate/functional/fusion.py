@@ -16,7 +16,7 @@ def is_transformed() -> bool:
 
 def _is_observed() -> bool:
     """Whether something traces or fakes torch's operations. It would miss a kernel, unless it records our jobs."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or is_transformed():
         return True
     modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
     return not all(getattr(mode, "records_jobs", False) for mode in modes)

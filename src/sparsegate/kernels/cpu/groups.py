@@ -144,7 +144,7 @@ class CpuGroups(Groups):
         self._hold(encoded)
         right = self._stack(stack if stack.stride(2) == 1 else self._hold(contiguous(stack)))
         depth = left.stride // ENCODED_BYTES * GROUP
-        term = (*left._replace(index=self.token_table if rows.by_token else 0), *right, depth)
+        term = (*left._replace(order=self.token_table if rows.by_token else 0), *right, depth)
         self._run(cast(Isa, isa.for_codes()), BY_ROW, columns, parts, [term], start, out, epilogue)
 
     def _run(

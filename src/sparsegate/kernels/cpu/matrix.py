@@ -27,7 +27,7 @@ class Matrix(NamedTuple):
     address: int
     format: int
     stride: int
-    index: int  # the address of each line's number, or 0 where lines are in order
+    order: int  # the address of each line's number, or 0 where lines are in order
     transposed: int
     expert_stride: int
 
@@ -51,7 +51,7 @@ def bytes_of(matrix: Matrix, numbers: int) -> int:
 @jit
 def skip(matrix: Matrix, lines: int, numbers: int) -> Matrix:
     """What is left after so many lines, and so many numbers of each line."""
-    address, index = matrix.address + bytes_of(matrix, numbers), matrix.index
+    address, index = matrix.address + bytes_of(matrix, numbers), matrix.order
     if index:
         index += 8 * lines
     else:
@@ -73,7 +73,7 @@ def plain(address: int, stride: int) -> Matrix:
 
 def line(code: Code, matrix: Matrix, number: Int) -> Int:
     """The address of a line, in emitted code."""
-    place, index = Variable(number), code.integer(matrix.index)
+    place, index = Variable(number), code.integer(matrix.order)
     with code.when(index):
         place.value = code.load_integer(index + number * 8)
     return place.value * matrix.stride + matrix.address

@@ -7,6 +7,7 @@ malloc gives large blocks back at once. So blocks whose tensors have died wait h
 import math
 import mmap
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -31,7 +32,12 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     block = _take(-(-size // step) * step)
     lease = np.frombuffer(block, np.uint8, size)
     weakref.finalize(lease, _give_back, block).atexit = False
-    return torch.empty(0, dtype=dtype, device="cpu").set_(torch.from_numpy(lease).untyped_storage(), 0, shape)
+    return tensor_on(torch.from_numpy(lease).untyped_storage(), shape, dtype)
+
+
+def tensor_on(storage: torch.UntypedStorage, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor that is no view, so that autograd lets its user change it in place."""
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
 
 
 def _take(size: int) -> mmap.mmap:

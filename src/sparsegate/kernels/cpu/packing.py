@@ -24,7 +24,7 @@ def _load_square(code: Code, lines: list[Int], number: Int, format: int, transpo
         return [code.load(line + number * vector, format) for line in lines]
     if transposed:
         starts = [line + number * vector for line in lines]
-        return [code.load_pairs(*starts[i : i + 2], format, interleave=True) for i in range(0, len(lines), 2)]
+        return [code.load_pairs(starts[i], starts[i + 1], format, interleave=True) for i in range(0, len(lines), 2)]
     starts = [line + number * vector * 2 for line in lines]
     return [code.load_pairs(start, start + vector, format, interleave=False) for start in starts]
 

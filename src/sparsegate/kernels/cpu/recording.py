@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sparsegate.kernels.cpu import isa, workspace
+from sparsegate.kernels.cpu import isa, memory, workspace
 from sparsegate.kernels.cpu.emit import Code, Variable
 from sparsegate.kernels.cpu.lanes import I32, I64
 from sparsegate.kernels.cpu.runtime import Variant, address_of, emitted_kernel, parallel, tap
@@ -33,7 +33,7 @@ _CONSTANTS = {_aten.zeros, _aten.ones, _aten.new_zeros, _aten.new_ones, _aten.ze
 class Replay(NamedTuple):
     next_task: int
     cpu: Variant
-    count: int
+    launches: int
     # Addresses:
     jobs: int  # each as its kernel, its threads, its length and its integers
     current: int  # room for the longest job: a kernel uses up its counters, so it gets a copy
@@ -44,7 +44,7 @@ class Replay(NamedTuple):
 def _replay(code: Code, job: Replay) -> None:
     place, current = Variable(code.integer(job.jobs)), code.integer(job.current)
     serial, threaded = (ir.FunctionType(ir.VoidType(), kinds) for kinds in ([I64], [I64, I64, I32, I32]))
-    for _ in code.range(job.count):
+    for _ in code.range(job.launches):
         kernel, threads, length = (code.load_integer(place.value + 8 * i) for i in range(3))
         code.copy(current, place.value + 24, length * 8)
         place.value += length * 8 + 24
@@ -108,7 +108,7 @@ class _Watch(TorchDispatchMode):
         free = (each for each in self.pool[size] if torch._C._storage_Use_Count(each._cdata) == 1)
         if (storage := next(free, None)) is None:
             self.pool[size].append(storage := torch.UntypedStorage(size, device="cpu"))
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+        return memory.tensor_on(storage, shape, dtype)
 
 
 class Recording:

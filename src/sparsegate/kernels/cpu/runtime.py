@@ -60,7 +60,7 @@ class Variant(types.Type):  # type: ignore[misc]
 register_model(Variant)(models.OpaqueModel)
 
 
-@overload_attribute(Variant, "shape", inline="always", strict=False)
+@overload_attribute(Variant, "shape", inline="always", strict=False)  # type: ignore[untyped-decorator]
 def _shape(variant: Any) -> Any:
     """In a kernel: the lanes of a vector, the rows and the columns of the tile, the floats in a word, the chunk."""
     isa = variant.isa
@@ -196,7 +196,7 @@ def parallel() -> Any:
     return launch
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def claim(context: Any, job: Any, field: Any) -> Any:
     """Take the next number from the counter in the job's `field`-th integer. No two threads get the same one."""
 
