@@ -127,7 +127,8 @@ def test_a_new_prompt_sees_replaced_weights():
     model, other = decoder(), decoder()
     ids, _, cache = started(model)
     model.load_state_dict(other.state_dict(), assign=True)
-    cache.lengths[:] = 0
+    for sequence in range(len(ids)):
+        cache.truncate(sequence, 0)
     model.next_logits(ids[:, :2], cache)
     torch.testing.assert_close(decode(model, ids[:, 2:], cache), other(ids)[:, 2:], rtol=1e-4, atol=1e-5)
 
@@ -138,4 +139,4 @@ def test_a_bad_token_never_reaches_a_replay(token):
     *_, cache = started(model, 1)
     with pytest.raises((IndexError, ValueError)):
         model.next_logits(torch.tensor([[token]]), cache)
-    assert cache.lengths.tolist() == [4]
+    assert cache.lengths == [4]

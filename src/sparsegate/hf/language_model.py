@@ -73,6 +73,10 @@ class CausalLM(nn.Module):
     def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
         if isinstance(cache, Tensor):  # a model with no cache reads everything again
             ids, cache = torch.cat([cache, ids], 1), None
+        if ids.shape[1] > 1 and any(hasattr(layer, "recurrent_states") for layer in getattr(cache, "layers", ())):
+            for token in ids.split(1, dim=1):  # Mamba's scan over several tokens starts from an empty state
+                logits, cache = self.next_logits(token, cache)
+            return logits, cache
         given = {} if cache is None else {self._cache_name: cache}
         outputs = self.model(input_ids=ids, use_cache=True, **given, **self._last_only)
         return outputs.logits[:, -1], outputs.get(self._cache_name, ids)

@@ -69,7 +69,7 @@ class _SharedCache(Batch):
         self.cache.reserve(max(map(len, prompts.values())))
         unread = []
         for place, row in enumerate(self.rows):
-            self.cache.lengths[place] = kept = self._kept(row, prompts[row])
+            self.cache.truncate(place, kept := self._kept(row, prompts[row]))
             self.held[row] = list(prompts[row])
             unread.append(prompts[row][kept:])
         logits, first = [], 0
@@ -89,7 +89,7 @@ class _SharedCache(Batch):
     def _kept(self, row: int, prompt: list[int]) -> int:
         """The last token is always read, for its logits."""
         held = self.held[row]
-        most = min(int(self.cache.lengths[self.rows.index(row)]), len(prompt) - 1) if held else 0
+        most = min(self.cache.lengths[self.rows.index(row)], len(prompt) - 1) if held else 0
         return next((i for i in range(most) if held[i] != prompt[i]), most)
 
     def _keep(self, wanted: Mapping[int, object]) -> None:

@@ -112,16 +112,16 @@ class Decoder(nn.Module):
         if ids.ndim != 2 or not ids.numel() or (cache is not None and len(ids) != len(cache.lengths)):
             raise ValueError(f"ids has shape {list(ids.shape)}; give [batch, length] for the sequences of the cache.")
         cache = cache or self.new_cache(len(ids))
-        cache.reserve(max(cache.lengths.tolist()) + ids.shape[1])
+        cache.reserve(max(cache.lengths) + ids.shape[1])
         run = partial(self._last_logits, cache)
         if ids.shape[1] == 1 and cache.stepper:
             logits = cache.stepper.step(self, run, ids, self.config.vocab_size)
-            cache.lengths += 1
+            cache.advance(1)
             return logits, cache
         cache.restart()
         for part in ids.tensor_split(min(-(-ids.numel() // _PASS_TOKENS), ids.shape[1]), dim=1):
             logits = run(part)
-            cache.lengths += part.shape[1]
+            cache.advance(part.shape[1])
         return logits, cache
 
     def generate(self, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any) -> Tensor:

@@ -7,6 +7,7 @@ prompt and for a single token. The rows of a tile are (token, query head) pairs:
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -84,45 +85,53 @@ def _append(code: Code, job: Attend, head: Head, first: Int, count: Int) -> None
                         code.copy(column + i * BLOCK * size, line + i * size, code.integer(size))
 
 
-def _tile_columns(code: Code) -> int:
-    return code.lanes * (4 if code.isa.rows * code.isa.vectors >= 4 * _TILE_ROWS else 2)
-
-
 class _Lines(NamedTuple):
     address: Int
     stride: Int | int
 
 
-def _tile(
-    code: Code,
-    job: Attend,
-    rows: Int,
-    left: _Lines,
-    right: _Lines,
-    depth: Int,
-    out: _Lines,
-    ahead: Variable[Int],
-    add: bool,
+class _Cached(NamedTuple):
+    """A right operand in the cache. Strides count numbers: between its rows, and between its blocks of columns."""
+
+    address: Int
+    stride: Int | int
+    block_stride: Int | int
+    depth: Int | int
+    columns: Int | int
+
+
+def _multiply(
+    code: Code, job: Attend, rows: Int, left: _Lines, right: _Cached, out: _Lines, add: bool, ahead: Int
 ) -> None:
-    """`out[:rows] (+)= left right`, where `right` is in the cache. As many bytes are fetched from `ahead` on."""
-    columns = range(0, _tile_columns(code), code.lanes)
+    """`out[:rows] (+)= left right`, a tile at a time.
+
+    As many bytes as it reads are fetched from `ahead` on. A short tile waits on memory, which serves four distant
+    streams faster than one.
+    """
+    step = Variable(code.integer(0))
     for format in code.switch(job.format, FORMATS):
         size = 4 if format == FLOAT32 else 2
         for height in code.switch(rows + rows % 2, range(2, _TILE_ROWS + 1, 2)):
             numbers = [(rows - 1).at_most(row) for row in range(height)]  # an odd tile computes its last row twice
-            places = [[out.address + number * out.stride + 4 * column for column in columns] for number in numbers]
-            totals = [[Variable(code.load(place) if add else code.zeros) for place in row] for row in places]
-            for k in code.range(depth):
-                vectors = [code.load(right.address + k * right.stride + column * size, format) for column in columns]
-                for offset in range(0, columns.stop * size, CACHE_LINE):
-                    code.prefetch(ahead.value + offset)
-                ahead.value += columns.stop * size
-                for number, row in zip(numbers, totals, strict=True):
-                    factor = code.broadcast(left.address + number * left.stride + k * 4)
-                    for total, vector in zip(row, vectors, strict=True):
-                        total.value += factor * vector
-            for row_places, row in zip(places, totals, strict=True):
-                for place, total in zip(row_places, row, strict=True):
+            vectors = 4 if 4 * height <= code.isa.rows * code.isa.vectors else 2
+            columns = range(0, vectors * code.lanes, code.lanes)
+            streams = 4 if height < _TILE_ROWS else 1
+            apart = code.integer(right.depth) * right.columns * size // streams
+            for first in code.range(right.columns, columns.stop):
+                start = (first // BLOCK * right.block_stride + first % BLOCK) * size + right.address
+                places = [[out.address + n * out.stride + (first + column) * 4 for column in columns] for n in numbers]
+                totals = [[Variable(code.load(place) if add else code.zeros) for place in row] for row in places]
+                for k in code.range(right.depth):
+                    loaded = [code.load(start + (k * right.stride + column) * size, format) for column in columns]
+                    wanted = ahead + step.value % streams * apart + step.value // streams * (columns.stop * size)
+                    for offset in range(0, columns.stop * size, CACHE_LINE):
+                        code.prefetch(wanted + offset)
+                    step.value += 1
+                    for number, row in zip(numbers, totals, strict=True):
+                        factor = code.broadcast(left.address + number * left.stride + k * 4)
+                        for total, vector in zip(row, loaded, strict=True):
+                            total.value += factor * vector
+                for place, total in zip(chain(*places), chain(*totals), strict=True):
                     code.store(place, total.value)
 
 
@@ -178,22 +187,15 @@ def _add_span(code: Code, job: Attend, head: Head, space: Int, first: Int, tile:
         count = (first + tile + row) // job.group + head.start + 1 - key
         return (count > 0).select(count.at_most(_SPAN), 0)
 
-    size, state, count = code.size(job.format), _Row(code, job, space, tile), visible(rows - 1)
-    line, scores = size * job.width, space + _SCORES
-    ahead = Variable(key * line + head.values)
-    for column in code.range(count, _tile_columns(code)):
-        keys = _Lines((key + column // BLOCK * BLOCK) * line + column % BLOCK * size + head.keys, size * BLOCK)
-        out = _Lines(scores + column * 4, _SCORES_STRIDE)
-        _tile(code, job, rows, _Lines(state.query, state.stride), keys, code.integer(job.width), out, ahead, add=False)
+    state, count, line = _Row(code, job, space, tile), visible(rows - 1), code.size(job.format) * job.width
+    scores = _Lines(space + _SCORES, _SCORES_STRIDE)
+    keys = _Cached(key * line + head.keys, BLOCK, BLOCK * job.width, job.width, count)
+    values = _Cached(key * line + head.values, job.width, BLOCK, count, job.width)  # a ragged tile reads on, unused
+    _multiply(code, job, rows, _Lines(state.query, state.stride), keys, scores, False, values.address)
     for row in code.range(rows):
-        _weigh(code, job, _Row(code, job, space, tile + row), scores + row * _SCORES_STRIDE, visible(row), count)
-    ahead.value = (key + (count < _SPAN).select(0, _SPAN)) * line + head.keys
-    for column in code.range(job.width, _tile_columns(code)):  # past a ragged width, it sums what nobody reads
-        values, out = (
-            _Lines(key * line + column * size + head.values, line),
-            _Lines(state.sum + column * 4, state.stride),
-        )
-        _tile(code, job, rows, _Lines(scores, _SCORES_STRIDE), values, count, out, ahead, add=True)
+        _weigh(code, job, _Row(code, job, space, tile + row), scores.address + row * scores.stride, visible(row), count)
+    following = keys.address + (count < _SPAN).select(0, _SPAN) * line
+    _multiply(code, job, rows, scores, values, _Lines(state.sum, state.stride), True, following)
 
 
 @emitted
@@ -292,7 +294,7 @@ def _merge(code: Code, job: Merge) -> None:
 
 def _by_token(heads: Tensor) -> Tensor:
     """[B, L, H, D] with a row per token, in place where it is a slice of a product's heads."""
-    rows = heads.flatten(2).flatten(0, 1)
+    rows = heads.reshape(heads.shape[:2].numel(), heads.shape[2:].numel())
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 

@@ -25,8 +25,10 @@ _idle: dict[int, mmap.mmap] = {}
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """As `torch.empty` on the CPU, except that a large tensor's storage cannot be resized."""
+    if tap.recorder:
+        return tap.recorder.empty(shape, dtype)
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST or tap.held is not None:  # a recording recycles its own
+    if size < _SMALLEST:
         return torch.empty(shape, dtype=dtype, device="cpu")
     step = 1 << size.bit_length() - 4  # sizes are rounded up by at most an eighth, so that near ones match
     block = _take(-(-size // step) * step)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from ctypes import c_void_p, cast
 from functools import cache, partial
-from math import prod
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sparsegate.kernels.cpu import isa, memory, workspace
+from sparsegate.kernels.cpu import isa, workspace
 from sparsegate.kernels.cpu.emit import Code, Variable
 from sparsegate.kernels.cpu.lanes import I32, I64
 from sparsegate.kernels.cpu.runtime import Variant, address_of, emitted_kernel, parallel, tap
@@ -63,16 +63,17 @@ def _is_composite(func: Any) -> bool:
     return has(DispatchKey.CompositeImplicitAutograd) and not any(map(has, own))
 
 
-class _Watch(TorchDispatchMode):
+class _Recorder(TorchDispatchMode):
     """Sees each operation of torch: runs it as jobs if it can, and otherwise notes that the recording is not whole."""
 
     records_jobs = True  # so functions need not step around their kernels, as they do for other modes
 
-    def __init__(self, held: list[object]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.held, self.obstacle = held, ""
-        self.pool: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
-        held.append(self.pool)
+        self.launches: list[tuple[int, ...]] = []
+        self.pool: dict[object, list[tuple[Tensor, int, int]]] = defaultdict(list)
+        self.held: list[object] = [self.pool]
+        self.obstacle = ""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -82,8 +83,6 @@ class _Watch(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.obstacle or func is _aten._unsafe_view.default:
             return func(*args, **kwargs)
-        if func is _aten.empty.memory_format and str(kwargs.get("device")) == "cpu":
-            return self._empty(args[0], kwargs.get("dtype") or torch.get_default_dtype())
         result = None
         if func in STAND_INS:
             result = self._within(STAND_INS[func], *args, **kwargs)
@@ -102,13 +101,16 @@ class _Watch(TorchDispatchMode):
         with self:  # torch lifts a mode while it handles an operation
             return function(*args, **kwargs)
 
-    def _empty(self, shape: list[int], dtype: torch.dtype) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory that lives as long as the recording. Layers pass it on to each other, so it stays in cache."""
-        size = prod(shape) * dtype.itemsize
-        free = (each for each in self.pool[size] if torch._C._storage_Use_Count(each._cdata) == 1)
-        if (storage := next(free, None)) is None:
-            self.pool[size].append(storage := torch.UntypedStorage(size, device="cpu"))
-        return memory.tensor_on(storage, shape, dtype)
+        buffers, users = self.pool[tuple(shape), dtype], torch._C._storage_Use_Count
+        with torch._C._DisableTorchDispatch():
+            buffer = next((each for each, storage, idle in buffers if users(storage) == idle), None)
+            if buffer is None:
+                buffer = torch.empty(shape, dtype=dtype, device="cpu")
+                self.held.append(storage := buffer.untyped_storage())
+                buffers.append((buffer, storage._cdata, users(storage._cdata)))
+            return buffer.detach()
 
 
 class Recording:
@@ -120,19 +122,16 @@ class Recording:
     """
 
     def __init__(self, function: Callable[[], Tensor]) -> None:
-        self._held: list[object] = []
-        launches: list[tuple[int, ...]] = []
-        with torch.no_grad(), workspace.private(torch.get_num_threads()) as space, _Watch(self._held) as watch:
-            tap.launches, tap.held = launches, self._held
+        with torch.no_grad(), workspace.private(torch.get_num_threads()) as space, _Recorder() as recorder:
+            tap.recorder = recorder
             try:
                 self.result = function()
             finally:
-                tap.launches = tap.held = None
-        self.obstacle: str = watch.obstacle
-        jobs, current = array("q"), array("q", max(launches, key=len, default=()))
-        for launch in launches:
-            jobs.extend(launch)
-        self._held += space, jobs, current
+                tap.recorder = None
+        self.obstacle: str = recorder.obstacle
+        launches = recorder.launches
+        jobs, current = array("q", chain.from_iterable(launches)), array("q", max(launches, key=len, default=()))
+        self._held = recorder.held, space, jobs, current
         self._job = 0, 0, len(launches), address_of(jobs), address_of(current), cast(parallel(), c_void_p).value or 0
 
     def replay(self) -> Tensor:

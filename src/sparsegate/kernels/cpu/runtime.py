@@ -145,8 +145,8 @@ class Kernel:
         """Run the job, given as its integers in order, and release the GIL meanwhile."""
         memory, function = array("q", job), self.compiled(isa).address
         assert len(memory) == self.length, "the job does not have the fields of its named tuple"
-        if tap.launches is not None:
-            tap.launches.append((function, threads, len(memory), *memory))
+        if tap.recorder:
+            tap.recorder.launches.append((function, threads, len(memory), *memory))
         if threads > 1:
             parallel()(function, memory.buffer_info()[0], threads, 0)
         else:
@@ -170,11 +170,17 @@ def emitted_kernel(function: Callable[[Code, Any], None]) -> Kernel:
 _SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-class _Tap(threading.local):
-    """Where a thread's jobs, and the arrays that they point to, also go while it makes a `recording.Recording`."""
+class Recorder(typing.Protocol):
+    """What a `recording.Recording` collects while it is made."""
 
-    launches: list[tuple[int, ...]] | None = None
-    held: list[object] | None = None
+    launches: list[tuple[int, ...]]  # each job's kernel, threads, length and integers
+    held: list[object]  # what they point to
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
+
+
+class _Tap(threading.local):
+    recorder: Recorder | None = None
 
 
 tap = _Tap()
@@ -182,8 +188,8 @@ tap = _Tap()
 
 def address_of(memory: "array[int]") -> int:
     """For a job to point to. A replay finds the array as the pass left it, so a kernel must not count in one."""
-    if tap.held is not None:
-        tap.held.append(memory)
+    if tap.recorder:
+        tap.recorder.held.append(memory)
     return memory.buffer_info()[0]
 
 

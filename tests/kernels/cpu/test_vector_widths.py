@@ -1,0 +1,33 @@
+"""Attention and routing at the vector widths of other processors, which LLVM splits or widens to run here."""
+
+import pytest
+import torch
+
+from sparsegate import functional
+from sparsegate.functional.routing import fused_logits, fused_top_k
+from sparsegate.kernels.cpu import isa
+from tests.functional.test_attention import CPU, assert_near, heads, oracle
+
+
+@pytest.fixture(params=[isa.AVX512, isa.AVX2, isa.NEON], ids=lambda each: each.name, autouse=True)
+def _width(request, monkeypatch):
+    monkeypatch.setattr(isa, "widest", lambda: request.param)
+
+
+@pytest.mark.parametrize(("group", "width"), [(2, 64), (3, 6), (7, 80)])
+def test_a_prompt_and_then_a_step_attend_as_the_oracle(group, width):
+    queries, keys, values = tensors = heads(1, 531, 1, group, width)
+    cache = functional.attention_cache(1, 1, 531, width, torch.float16, CPU).fill_(torch.nan)
+    got = [
+        functional.attention(*(each[:, start:stop] for each in tensors), 0.2, cache, torch.tensor([start]))[0]
+        for start, stop in ((0, 530), (530, 531))
+    ]
+    assert_near(torch.cat(got), oracle(queries[0], keys[0].half(), values[0].half(), 0.2))
+
+
+def test_routing_picks_the_best_experts():
+    x, weight = torch.randn(29, 45), torch.randn(37, 45)
+    ids, weights = fused_top_k(fused_logits(x, weight), 18, False)
+    expected = (x.double() @ weight.double().T).softmax(-1).topk(18)
+    assert torch.equal(ids, expected.indices)
+    assert_near(weights, expected.values)
