@@ -73,15 +73,13 @@ def make_step(options, name, lora, ids):
     return step
 
 
-def training(options, windows):
-    for lora, names, patience in (True, ["sparsegate"], 8), (False, [LINEARS, "sparsegate"], 2.2):
-        outcomes = {name: apart(make_step, options, name, lora, windows[:1]) for name in names}
-        limit = patience * outcomes["sparsegate"].seconds
-        outcomes |= {name: apart(make_step, options, name, lora, windows[:1], limit=limit) for name in options.peers}
-        for name, (seconds, peak, stopped) in outcomes.items():
-            over = "over " * stopped
-            step = f"LoRA of rank {RANK}, AdamW" if lora else "All weights, SGD"
-            yield step, name, f"{over}{seconds:.1f}", f"{over}{peak / 2**30:.2f}"
+def training(options, windows, lora):
+    """Ours first. A peer is stopped once it has taken `patience` times as long as the backend."""
+    limit, patience = float("inf"), 8 if lora else 2.1
+    for name in [*([] if lora else [LINEARS]), "sparsegate", *options.peers]:
+        seconds, peak, stopped = apart(make_step, options, name, lora, windows[:1], limit=limit)
+        limit = patience * seconds if name == "sparsegate" else limit
+        yield name, f"{'over ' * stopped}{seconds:.1f}", f"{'over ' * stopped}{peak / 2**30:.2f}"
 
 
 @torch.no_grad()
@@ -102,14 +100,15 @@ def run(options):
             for what, times in inference(options, windows)
         )
         table(["", *PEERS, "sparsegate", LINEARS], rows)
-    if "training" in options.parts:
-        table([f"A step on {TOKENS} tokens", "Experts", "Seconds", "Peak GiB"], training(options, windows))
+    for part, step in ("lora", f"LoRA of rank {RANK}, AdamW"), ("full", "All weights, SGD"):
+        if part in options.parts:
+            table([step, "Seconds a step", "Peak GiB"], training(options, windows, part == "lora"))
     if "loss" in options.parts:
         table(["dtype", "eager's loss", "Ours", "Difference"], losses(options, windows[: options.windows]))
 
 
 def add_options(parser):
-    parts = ["inference", "training", "loss"]
+    parts = ["inference", "lora", "full", "loss"]
     parser.add_argument("text", type=Path, help="a text file, such as WikiText-2's test set")
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--dtype", type=lambda name: getattr(torch, name), default=torch.bfloat16)
