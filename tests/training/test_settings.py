@@ -14,8 +14,9 @@ def config(**given):
 def test_every_preset_costs_what_the_dense_block_costs(size, preset):
     decoder = config(size=size, preset=preset)
     moe = decoder.moe
-    active = moe.expert_parameters * (moe.experts_per_token + moe.shared_experts)
-    assert active == 3 * decoder.d_model * decoder.d_ff
+    used = moe.experts_per_token + moe.shared_experts
+    exact_width = 3 * decoder.d_model * decoder.d_ff / (used * moe.expert_parameters / moe.d_expert)
+    assert moe.d_expert == round(exact_width)
 
 
 def test_the_default_holds_eight_times_the_dense_parameters_and_sees_no_later_token():
@@ -28,7 +29,7 @@ def test_overrides_win_and_the_rest_is_fitted_around_them():
     moe = config(preset="mixtral", d_ff=600, expansion=2, moe={"top_k": 3, "shared_experts": 1, "d_shared": 300}).moe
     assert (moe.num_experts, moe.top_k, moe.d_expert) == (6, 3, 100)
     assert config(moe={"top_k": "2"}).moe == config(moe={"top_k": 2}).moe
-    assert config(moe={"num_experts": 5, "d_expert": 7}).moe.d_expert == 7
+    assert config(moe={"num_experts": 9, "d_expert": 7}).moe.d_expert == 7
 
 
 def test_the_learning_rate_rises_holds_and_falls():

@@ -36,10 +36,11 @@ def add_lora(model: nn.Module, rank: int = 8, alpha: float | None = None, **opti
         if hasattr(block.experts, name)
     }
     options = {"target_modules": [], "target_parameters": sorted(targets), **options}
+    config = lora_config(model, rank, alpha, **options)
     with unquantized_shapes(model):
-        config = lora_config(model, rank, alpha, **options)
-    use_fast_linears(model, loss=False)  # with the experts frozen, the dense layers would take most of a step
-    return fuse_lora(get_peft_model(model, config))
+        adapted = fuse_lora(get_peft_model(model, config))
+    use_fast_linears(adapted, loss=False)  # with the experts frozen, the dense layers would take most of a step
+    return adapted
 
 
 def lora_config(model: Any, rank: int, alpha: float | None = None, **options: Any) -> LoraConfig:
