@@ -114,6 +114,20 @@ def tiny_dense(family="llama", **settings):
     return AutoModelForCausalLM.from_config(tiny_config(family, **settings)).eval()
 
 
+_VISION = {
+    "qwen3_5_moe": {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16},
+    "gemma4": {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+}
+
+
+def tiny_multimodal(family):
+    """The class that the family is published as, with a vision tower beside its language model."""
+    torch.manual_seed(0)
+    vision = {"hidden_size": 16, "intermediate_size": 16, **_VISION[family]}
+    config = AutoConfig.for_model(family, text_config=tiny_config(f"{family}_text").to_dict(), vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
 def tokens(batch=2, length=9, seed=0):
     return torch.randint(1, VOCAB, (batch, length), generator=torch.Generator().manual_seed(seed))
 

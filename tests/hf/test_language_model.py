@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from sparsegate import hf
 from sparsegate.models.tokenizer import END_OF_TEXT, Tokenizer
-from tests.hf.families import assert_near, gradients, padding, tiny_dense, tiny_model, tokens
+from tests.hf.families import TOP_K, assert_near, gradients, padding, tiny_dense, tiny_model, tiny_multimodal, tokens
 
 TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system role.') }}{% endif %}"
@@ -110,6 +110,17 @@ def test_an_adapter_loads_from_anywhere_goes_on_training_and_merges(checkpoint, 
 def test_a_dense_model_gets_adapters_on_its_linear_layers():
     model = fine_tune(hf.CausalLM(tiny_dense(num_hidden_layers=1)), lora=2)
     assert len(gradients(model)) == 2 * 7
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe"])
+def test_a_multimodal_model_is_balanced_without_its_padding(family):
+    model = hf.CausalLM(tiny_multimodal(family).train())
+    optimizer = torch.optim.SGD(model.parameters())
+    balancer = model.balancer(optimizer)
+    for mask in (padding(), None, padding(real=2)):
+        balancer.attach(model.loss(tokens(), tokens(seed=1), mask)).backward()
+        optimizer.step()
+        assert sum(balancer.metrics()[0]["load"]) == TOP_K * (tokens().numel() if mask is None else mask.sum())
 
 
 def test_unreadable_routers_train_unbalanced_with_a_warning():

@@ -163,16 +163,21 @@ def _install(core: Any) -> list[Layer]:
         layers = [Layer(each, calls[each.router], calls[each.experts]) for each in blocks if calls[each.experts]]
     if not layers:
         raise ValueError(f"Text reaches none of the MoE layers of {type(core).__name__}; use a language model.")
-    # The innermost model, because PEFT bypasses the hooks of the outermost.
-    decoder = _around(core, layers[0].block, PreTrainedModel) or core
-    decoder.register_forward_pre_hook(partial(_before_decoder, layers), with_kwargs=True)
+    # The inner models, because PEFT bypasses the hooks of the outermost.
+    decoders = _around(core, layers[0].block, PreTrainedModel) or [core]
+    for decoder in decoders:
+        decoder.register_forward_pre_hook(partial(_before_decoder, layers, decoder is decoders[-1]), with_kwargs=True)
     for layer in layers:
-        if (checkpointed := _around(core, layer.block, GradientCheckpointingLayer)) is not None:
+        for checkpointed in _around(core, layer.block, GradientCheckpointingLayer)[:1]:
             checkpointed.register_forward_hook(layer.after_checkpoint)
     return layers
 
 
-def _before_decoder(layers: list[Layer], _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _before_decoder(
+    layers: list[Layer], is_outermost: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    if not is_outermost and isinstance(kwargs.get("attention_mask"), dict):
+        return  # the multimodal model around it made a mask for each kind of layer, from one that we have seen
     inputs = args[0] if args else kwargs.get("input_ids")
     inputs = kwargs.get("inputs_embeds") if inputs is None else inputs
     if inputs is not None:  # or else the decoder will say what is missing
@@ -185,10 +190,10 @@ def _note(calls: list[Call], _: nn.Module, args: tuple[Any, ...], output: Any) -
     calls.append(Call(args, output))
 
 
-def _around(core: nn.Module, block: Block, kind: type) -> nn.Module | None:
-    """The innermost module of a kind that holds the block's experts."""
-    name = block.name
+def _around(core: nn.Module, block: Block, kind: type) -> list[nn.Module]:
+    """The modules of a kind that hold the block's experts, from the innermost outwards."""
+    name, found = block.name, []
     while name := name.rpartition(".")[0]:
         if isinstance(module := core.get_submodule(name), kind):
-            return module
-    return None
+            found.append(module)
+    return found
