@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -65,10 +66,24 @@ def test_a_call_that_selects_logits_gets_them():
     assert out.logits.shape[:2] == (2, 3)
 
 
-def test_a_copy_trains_its_own_weights():
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_trains_its_own_weights(duplicate):
     model = tiny_model().train()
     hf.use_fast_linears(model)
-    twin = copy.deepcopy(model)
-    twin(tokens(), labels=tokens()).loss.backward()
+    twin = duplicate(model)
+    out = twin(tokens(), labels=tokens())
+    out.loss.backward()
+    assert out.logits is None
     assert gradients(twin)
+    assert not gradients(model)
+
+
+def test_a_replica_of_data_parallel_runs_on_its_own_modules():
+    model, other = tiny_model().train(), tiny_model().train()
+    for each in (model, other):
+        hf.use_fast_linears(each)
+    replica = model._replicate_for_data_parallel()
+    replica._modules.update(other._modules)  # as `replicate` gives it modules on its own device
+    replica(tokens(), labels=tokens()).loss.backward()
+    assert gradients(other)
     assert not gradients(model)

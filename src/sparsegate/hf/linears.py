@@ -1,8 +1,7 @@
 """A model's dense layers, its output head and its loss on our kernels."""
 
 from contextlib import ExitStack
-from functools import wraps
-from types import MethodType
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -41,10 +40,11 @@ def use_fast_linears(model: nn.Module, *, loss: bool = True) -> None:
         if type(module) is nn.Linear:
             module.__class__ = Linear
     head = core.get_output_embeddings()
-    if loss and type(head) is Linear and "forward" not in vars(core) and not core.config.is_encoder_decoder:
+    has_own_forward = "forward" not in vars(core) and not hasattr(core, "_unfused_class")
+    if loss and type(head) is Linear and has_own_forward and not core.config.is_encoder_decoder:
         head.logit_scale = _logit_scale(core, head)
         if head.logit_scale is not None:
-            core.forward = MethodType(_with_fused_loss(type(core).forward), core)
+            core.__class__ = _fused_class(core.__class__)
 
 
 def can_fuse_loss(core: Any) -> bool:
@@ -58,6 +58,24 @@ def fused_loss(core: Any, hidden: Tensor, targets: Tensor) -> Tensor:
     head = core.get_output_embeddings()
     hidden = hidden if head.logit_scale == 1 else hidden * head.logit_scale
     return functional.linear_cross_entropy(hidden, head.weight, targets.to(hidden.device))
+
+
+@cache
+def _fused_class(original: Any) -> type:
+    """A subclass, because a method bound to the model would tie `DataParallel`'s replicas to it.
+
+    transformers looks a model's class up by its name and module, so it keeps both.
+    """
+
+    def reduce(core: Any, protocol: int) -> tuple[Any, ...]:
+        return _new_fused, (original,), core.__getstate__()
+
+    members = {"forward": _with_fused_loss(original.forward), "__reduce_ex__": reduce, "_unfused_class": original}
+    return type(original.__name__, (original,), {"__module__": original.__module__, **members})
+
+
+def _new_fused(original: Any) -> Any:
+    return object.__new__(_fused_class(original))
 
 
 def _with_fused_loss(original: Any) -> Any:
