@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import sparsegate as sg
 from sparsegate.checkpoints.tensors import Form, stream_tensors
-from sparsegate.checkpoints.writing import claimed
+from sparsegate.models.storage import output_folder
 from sparsegate.training.folders import RUN_FILE, claim
 from tests.checkpoints.samples import IDS, distance, our_model, their_model
 
@@ -114,7 +114,7 @@ def test_a_folder_with_anything_in_it_is_left_alone(command, source, tmp_path):
         with pytest.raises(FileExistsError, match="already holds"):
             command(source, folder)
         assert {file: file.read_bytes() for file in folder.iterdir()} == before
-    with claimed(tmp_path / "busy"), pytest.raises(BlockingIOError):
+    with output_folder(tmp_path / "busy"), pytest.raises(BlockingIOError):
         command(source, tmp_path / "busy")
 
 

@@ -73,7 +73,7 @@ def test_compare_prints_a_row_for_each_run_under_a_live_display(cli, monkeypatch
         (["train", "--out", "run", "--config", "my text.txt"], "not valid TOML"),
         (["train", "--out", "run", "--config", "gone.toml"], "gone.toml"),
         (["train", "--out", "run", "--set", "steps"], "KEY=VALUE"),
-        (["train", "--out", "."], "did not make"),
+        (["train", "--out", "."], "already holds"),
         (["generate", ".", "hi"], "config.json"),
         (["generate", "./no/such/\x1b[2Jmodel", "hi"], "such/\\x1b[2Jmodel does not exist"),
         (["eval", ".", "my text.txt", "--dtype", "int8"], "dtype='int8'"),

@@ -133,7 +133,7 @@ def test_loading_in_bfloat16_keeps_routing_biases_exact(make_decoder, tmp_path):
 
 def test_saving_never_overwrites_a_folder(make_decoder, tmp_path):
     (tmp_path / "config.json").write_text("mine")
-    with pytest.raises(FileExistsError, match="not empty"):
+    with pytest.raises(FileExistsError, match="already holds"):
         make_decoder().save(tmp_path)
     assert (tmp_path / "config.json").read_text() == "mine"
 

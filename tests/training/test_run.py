@@ -146,7 +146,7 @@ def test_a_full_disk_is_reported_and_the_run_resumes_afterwards(halted, monkeypa
 @pytest.mark.parametrize("resume", [False, True])
 def test_a_folder_of_someone_elses_is_never_touched(story, small, tmp_path, resume):
     (tmp_path / "config.json").write_text("mine")
-    with pytest.raises(FileExistsError, match="did not make"):
+    with pytest.raises(FileExistsError, match="already holds"):
         train([story], tmp_path, small, resume=resume)
     assert contents(tmp_path) == {tmp_path / "config.json": b"mine"}
 

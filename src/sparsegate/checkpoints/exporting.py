@@ -17,11 +17,12 @@ from sparsegate.checkpoints.families import FAMILIES, UnsupportedError, read_con
 from sparsegate.checkpoints.precision import float_dtype
 from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.tensors import Form
-from sparsegate.checkpoints.writing import OnProgress, claimed
+from sparsegate.checkpoints.writing import OnProgress
 from sparsegate.kernels.quantization import shape_of
 from sparsegate.layers import Balancing
 from sparsegate.layers.experts import FACTORS, with_update
 from sparsegate.models import Decoder, DecoderConfig, Tokenizer
+from sparsegate.models.storage import output_folder
 
 _TRAINING_ONLY = (
     *Balancing.model_fields,
@@ -61,8 +62,9 @@ def export(
         dtype: by default the model's, or float32 for a quantised one.
     """
     asked = float_dtype(dtype)
-    with claimed(Path(out)) as folder:
+    with output_folder(Path(out)) as folder:
         if isinstance(model, Decoder):
+            model.check_savable()
             weights = {name: Lazy.of(weight) for name, weight in model.state_dict().items()}
             draft = translated(model.config, weights, model.tokenizer, asked)
         else:

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sparsegate.checkpoints.tensors import INDEX_FILE, weight_files
-from sparsegate.models.decoder import CONFIG_FILE
+from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE
 from sparsegate.models.tokenizer import TOKENIZER_FILES
-
-ADAPTER_FILE = "adapter_config.json"
 
 
 def fetch_description(name: str, files: Sequence[str] = (INDEX_FILE, *TOKENIZER_FILES)) -> Path:

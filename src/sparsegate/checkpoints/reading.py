@@ -16,8 +16,7 @@ from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
 from sparsegate.checkpoints.tensors import Form, Stored, stored_tensors
 from sparsegate.kernels.quantization import BITS, DTYPES, STEP
 from sparsegate.models import Decoder, DecoderConfig, Tokenizer
-from sparsegate.models.decoder import CONFIG_FILE
-from sparsegate.models.storage import read_description
+from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE, read_description
 from sparsegate.models.tokenizer import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from sparsegate.models.weights import check_weights, without_weights
 
@@ -42,7 +41,7 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name, self._folder = name, hub.fetch_description(name)
-        if (self._folder / hub.ADAPTER_FILE).is_file():
+        if (self._folder / ADAPTER_FILE).is_file():
             raise UnsupportedError("it is an adapter of PEFT")
         stated = read_stated(self._folder / CONFIG_FILE)
         self.is_ours = "format_version" in stated

@@ -11,9 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from sparsegate.models.decoder import WEIGHTS_FILE
 from sparsegate.models.memory import free_memory
-from sparsegate.models.storage import read_json, reading
+from sparsegate.models.storage import WEIGHTS_FILE, read_json, reading
 
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 

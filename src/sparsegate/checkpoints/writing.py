@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Protocol
@@ -13,8 +12,7 @@ from sparsegate.checkpoints.families import UnsupportedError
 from sparsegate.checkpoints.precision import Precision
 from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.tensors import Form, stream_tensors
-from sparsegate.models.decoder import CONFIG_FILE, WEIGHTS_FILE
-from sparsegate.models.storage import STAGING, half_moved, locked, staged, visible_names
+from sparsegate.models.storage import CONFIG_FILE, WEIGHTS_FILE, output_folder, staged
 
 OnProgress = Callable[[int, int], None]
 """Called with the bytes of weights written so far, and their total."""
@@ -40,7 +38,7 @@ def quantize(
         out: a new or empty folder.
     """
     precision = Precision(quantize=kind)
-    with claimed(Path(out)) as folder:
+    with output_folder(Path(out)) as folder:
         try:
             source = Checkpoint(fspath(model))
             tokenizer, forms = source.tokenizer, source.forms(precision)
@@ -62,7 +60,7 @@ def write_model(
     pieces: Callable[[str], Iterable[Tensor]],
     on_progress: OnProgress,
 ) -> None:
-    """Fill a `claimed` folder. `config` is the text of its config.json, and `pieces` gives each weight of `forms`."""
+    """Fill an `output_folder`. `config` is the text of its config.json, and `pieces` gives each weight of `forms`."""
     done, total = 0, sum(form.nbytes for form in forms.values())
 
     def counted(name: str) -> Iterator[Tensor]:
@@ -72,23 +70,10 @@ def write_model(
             done += piece.nbytes
             on_progress(done, total)
 
-    with staged(folder, last=CONFIG_FILE) as scratch:
+    with staged(folder) as scratch:
         if total > (free := shutil.disk_usage(folder).free):
             raise OSError(f"the model takes {total / 1e6:,.1f} MB, and the disk has {free / 1e6:,.1f} free; make room.")
         stream_tensors(scratch / WEIGHTS_FILE, forms, counted)
         if tokenizer is not None:
             tokenizer.save(scratch)
         (scratch / CONFIG_FILE).write_text(config + "\n", encoding="utf-8")
-
-
-@contextmanager
-def claimed(folder: Path) -> Iterator[Path]:
-    """Hold a new or empty folder for this process alone. What a killed attempt left there is replaced."""
-    with locked(folder):
-        leftovers = half_moved(folder, last=CONFIG_FILE)
-        if foreign := [name for name in visible_names(folder) if name not in leftovers]:
-            raise FileExistsError(f"{folder} already holds {foreign[0]}; choose a new or empty folder.")
-        for entry in map(folder.joinpath, leftovers):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-        shutil.rmtree(folder / STAGING, ignore_errors=True)
-        yield folder

@@ -1,5 +1,6 @@
 """Any transformers causal language model, behind `sparsegate.models.interface.LanguageModel`."""
 
+import copy
 import warnings
 from collections.abc import Collection
 from inspect import signature
@@ -18,10 +19,12 @@ from sparsegate.hf.hooks import layers_of
 from sparsegate.hf.linears import can_fuse_loss, fused_loss, use_fast_linears
 from sparsegate.hf.lora import add_lora, lora_config
 from sparsegate.hf.quantization import has_quantized_experts
+from sparsegate.hf.skeleton import building
 from sparsegate.models.generation import generate
 from sparsegate.models.interface import IGNORE
-from sparsegate.models.storage import staged
+from sparsegate.models.storage import output_folder, staged
 from sparsegate.models.tokenizer import Tokenizer
+from sparsegate.models.weights import check_same_model
 
 _NO_LIMIT = 2**31
 
@@ -128,7 +131,11 @@ class CausalLM(nn.Module):
     def save(self, folder: Path) -> None:
         """Write a transformers checkpoint or, for a model with adapters, a PEFT adapter that names its base."""
         is_adapter = isinstance(self.model, PeftModel)
-        with staged(folder, last="adapter_config.json" if is_adapter else "config.json") as scratch:
+        if not (is_adapter or getattr(self.model, "is_quantized", False) or has_quantized_experts(self.model)):
+            with building():
+                described = type(self._core)(copy.deepcopy(self._core.config))
+            check_same_model(self._core, described)
+        with output_folder(Path(folder)) as out, staged(out) as scratch:
             if self.tokenizer is not None:
                 self.tokenizer.save(scratch)
             # PEFT would otherwise ask the hub whether the base's vocabulary has changed.

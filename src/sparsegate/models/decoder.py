@@ -19,20 +19,12 @@ from sparsegate.models.cache import Cache, Past
 from sparsegate.models.config import DecoderConfig
 from sparsegate.models.norm import RMSNorm
 from sparsegate.models.stepping import read_prompt
-from sparsegate.models.storage import staged, visible_names, write_tensors
+from sparsegate.models.storage import CONFIG_FILE, WEIGHTS_FILE, output_folder, staged, write_tensors
 from sparsegate.models.tokenizer import Tokenizer
-from sparsegate.models.weights import assign_weights, without_weights
-
-CONFIG_FILE = "config.json"
-WEIGHTS_FILE = "model.safetensors"
+from sparsegate.models.weights import assign_weights, check_same_model, without_weights
 
 _PASS_TOKENS = 2048
 """A prompt is read this many tokens at a time, which bounds the memory of a pass."""
-
-
-def check_empty(folder: Path) -> None:
-    if folder.exists() and visible_names(folder):
-        raise FileExistsError(f"{folder} is not empty; save the model to a new or empty folder.")
 
 
 class DenseFeedForward(Experts):
@@ -151,12 +143,18 @@ class Decoder(nn.Module):
         folder = Path(folder)
         if any(map(is_sharded, self.parameters())):
             raise ValueError("The model is sharded; call sparsegate.training.save_model(model, folder) on every rank.")
-        check_empty(folder)
-        with staged(folder, last=CONFIG_FILE) as scratch:
+        self.check_savable()
+        with output_folder(folder), staged(folder) as scratch:
             write_tensors(scratch / WEIGHTS_FILE, self.state_dict())
             (scratch / CONFIG_FILE).write_text(self.config.model_dump_json(indent=2) + "\n", encoding="utf-8")
             if self.tokenizer is not None:
                 self.tokenizer.save(scratch)
+
+    def check_savable(self) -> None:
+        """Refuse a model that its config no longer describes, since its files would load as another."""
+        with without_weights():
+            described = Decoder(self.config, self.tokenizer)
+        check_same_model(self, described)
 
     @classmethod
     def of_weights(

@@ -19,6 +19,10 @@ from sparsegate.layers.validation import explain
 FORMAT_VERSION = 1
 STAGING = ".staging"
 LOCK = ".sparsegate-lock"
+CONFIG_FILE = "config.json"
+ADAPTER_FILE = "adapter_config.json"
+WEIGHTS_FILE = "model.safetensors"
+_CONFIGS = (CONFIG_FILE, ADAPTER_FILE)
 _MOVING = ".moving"
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -29,7 +33,25 @@ class _Versioned(BaseModel):
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def output_folder(folder: Path, marker: str | None = None) -> Iterator[Path]:
+    """Hold a new or empty folder for this process alone. Every writer begins here, and then writes through `staged`.
+
+    Args:
+        marker: a file that shows the folder to be the caller's own, so that it need not be empty.
+    """
+    with _locked(folder):
+        if marker not in (found := visible_names(folder)):
+            leftovers = _half_moved(folder)
+            if foreign := [name for name in found if name not in leftovers]:
+                raise FileExistsError(f"{folder} already holds {foreign[0]}; choose a new or empty folder.")
+            for entry in map(folder.joinpath, leftovers):
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            shutil.rmtree(folder / STAGING, ignore_errors=True)
+        yield folder
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
     """Hold `folder` for this process alone. The system frees the lock when a process dies, however it dies.
 
     The folders that had to be made are removed again if they stay empty.
@@ -60,7 +82,7 @@ def visible_names(folder: Path) -> list[str]:
 
 
 @contextmanager
-def staged(folder: Path, last: str | tuple[str, ...] = ()) -> Iterator[Path]:
+def staged(folder: Path, last: str | tuple[str, ...] = _CONFIGS) -> Iterator[Path]:
     """Yield a scratch folder, whose files replace their namesakes in `folder` once all are written.
 
     A kill or a full disk leaves each file of `folder` whole, old or new. The file named `last` moves last, so that it
@@ -88,10 +110,10 @@ def staged(folder: Path, last: str | tuple[str, ...] = ()) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def half_moved(folder: Path, last: str) -> list[str]:
-    """The entries of `folder` that a `staged` write put there, if it was killed before the file named `last` moved."""
+def _half_moved(folder: Path) -> list[str]:
+    """The entries of `folder` that a `staged` write put there, if it was killed before its config moved."""
     listing = folder / STAGING / _MOVING
-    if not (listing.exists() and listing.with_name(last).exists()):
+    if not (listing.exists() and any(listing.with_name(name).exists() for name in _CONFIGS)):
         return []
     return [name for name in visible_names(folder) if name in listing.read_text("utf-8").split("\n")]
 

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsegate.checkpoints.writing import OnProgress, claimed
+from sparsegate.checkpoints.writing import OnProgress
 from sparsegate.loading import load
 from sparsegate.models.running import tokenizer_of
+from sparsegate.models.storage import output_folder
 from sparsegate.routes import routed_layers
 from sparsegate.surgery.cutting import plan_cut
 from sparsegate.surgery.saliency import CRITERIA, Usage, best, mean_loss, measure, sample
@@ -96,7 +97,7 @@ def prune(
         log.warning("No text was given, so the experts that stay are those that suit Python's standard library.")
     files = find_files(paths) if paths else standard_library()
     open_model = partial(load, dtype=dtype, quantize=quantize, device=device)
-    with claimed(Path(out)) as folder:
+    with output_folder(Path(out)) as folder:
         cut = plan_cut(Source(fspath(model)), keep, remove, native=native)
         original = open_model(model)  # refuses one that is too large, before any download
         cut.check_weights()

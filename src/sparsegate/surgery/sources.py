@@ -11,7 +11,7 @@ from sparsegate.checkpoints.exporting import NoFamilyError, translated
 from sparsegate.checkpoints.limits import read_stated
 from sparsegate.checkpoints.tensors import Form, Stored, stored_tensors
 from sparsegate.models import DecoderConfig, Tokenizer
-from sparsegate.models.decoder import CONFIG_FILE
+from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE
 from sparsegate.models.tokenizer import TOKENIZER_FILES
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Source:
 
     def __init__(self, name: str) -> None:
         self.name, self._folder = name, hub.fetch_description(name)
-        if (self._folder / hub.ADAPTER_FILE).is_file():
+        if (self._folder / ADAPTER_FILE).is_file():
             raise ValueError(f"{name} is an adapter; merge it into its base with PEFT, and give the result.")
         self.stated = read_stated(self._folder / CONFIG_FILE)
         self.is_ours = "format_version" in self.stated

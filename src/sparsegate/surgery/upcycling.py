@@ -23,8 +23,9 @@ from torch import Tensor
 from sparsegate.checkpoints import Checkpoint, names
 from sparsegate.checkpoints.drafts import Draft, Lazy, weights_of
 from sparsegate.checkpoints.tensors import Form
-from sparsegate.checkpoints.writing import OnProgress, claimed
+from sparsegate.checkpoints.writing import OnProgress
 from sparsegate.layers import MoEConfig
+from sparsegate.models.storage import output_folder
 from sparsegate.surgery.sources import Source, draft_of, is_quantized
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def upcycle(
     """
     experts, top_k = 8 * granularity if experts is None else experts, 2 * granularity if top_k is None else top_k
     plan = _Plan(experts, top_k, every, granularity, seed)
-    with claimed(Path(out)) as folder:
+    with output_folder(Path(out)) as folder:
         source = Source(fspath(model))
         draft, layers, expert_size = _ours(source, plan, native) if source.is_ours else _theirs(source, plan)
         if granularity > 1 and draft.config.get("dtype", "float32") not in ("float32", "float64"):

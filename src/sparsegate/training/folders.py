@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sparsegate.models.storage import LOCK, locked, visible_names
+from sparsegate.models.storage import LOCK, output_folder
 
 RUN_FILE = "sparsegate-run.json"
 COMPARISON_FILE = "sparsegate-compare.json"
@@ -27,11 +27,7 @@ def claim(folder: Path, marker: str, results: str, *, resume: bool) -> Iterator[
     A new folder is removed again if the command is refused before it has made anything.
     """
     is_new = not folder.exists()
-    with locked(folder):
-        if (found := visible_names(folder)) and marker not in found:
-            raise FileExistsError(
-                f"{folder} holds files that this command did not make, such as {found[0]}; choose an empty folder."
-            )
+    with output_folder(folder, marker):
         if not resume and any(folder.glob(results)):
             raise FileExistsError(f"{folder} already holds a run; continue it with --resume or choose another folder.")
         try:

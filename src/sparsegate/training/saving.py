@@ -2,32 +2,32 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 
 from torch import Tensor
 
-from sparsegate.checkpoints.hub import ADAPTER_FILE
 from sparsegate.checkpoints.tensors import Form
 from sparsegate.checkpoints.writing import write_model
 from sparsegate.layers.shards import is_sharded
 from sparsegate.models import Decoder, LanguageModel
-from sparsegate.models.decoder import CONFIG_FILE, check_empty
-from sparsegate.models.storage import staged
+from sparsegate.models.storage import output_folder, staged
 from sparsegate.parallel.storage import pieces_for_lead
 from sparsegate.parallel.team import Team
 
 
 def save_model(model: LanguageModel, folder: str | PathLike[str]) -> None:
     """As `model.save`, for all ranks to call together. The folder loads in one process."""
-    Team().once(lambda: check_empty(Path(folder)))
-    replace_model(model, Path(folder))
+    with ExitStack() as held:
+        replace_model(model, Team().once(lambda: held.enter_context(output_folder(Path(folder)))))
 
 
 def replace_model(model: LanguageModel, folder: Path) -> None:
     """Write the model's files over those in `folder`."""
     team = Team()
     if isinstance(model, Decoder) and any(map(is_sharded, model.parameters())):
+        team.each(model.check_savable)
         weights = model.state_dict()
         team.each(lambda: _write(model, weights, folder, team) if team.is_lead else _supply(weights, team))
     else:
@@ -35,7 +35,7 @@ def replace_model(model: LanguageModel, folder: Path) -> None:
 
 
 def _write_whole(model: LanguageModel, folder: Path) -> None:
-    with staged(folder, last=(CONFIG_FILE, ADAPTER_FILE)) as scratch:
+    with staged(folder) as scratch:
         model.save(scratch)
 
 

@@ -22,8 +22,7 @@ from sparsegate.checkpoints.tensors import Form, stored_tensors
 from sparsegate.kernels.quantization import DTYPES, STEP
 from sparsegate.layers.validation import validate
 from sparsegate.models import Decoder, DecoderConfig
-from sparsegate.models.decoder import CONFIG_FILE
-from sparsegate.models.storage import read_description, read_json
+from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE, read_description, read_json
 from sparsegate.models.weights import without_weights
 
 Source = str | PathLike[str] | Mapping[str, Any] | DecoderConfig
@@ -60,7 +59,7 @@ def _config_file(name: str) -> Path:
         raise FileNotFoundError(f"{name} does not exist; give a {CONFIG_FILE}, a model's folder or a hub id.")
     folder = hub.fetch_description(name, files=())
     if not (folder / CONFIG_FILE).is_file():
-        base = read_json(folder / hub.ADAPTER_FILE).get("base_model_name_or_path")
+        base = read_json(folder / ADAPTER_FILE).get("base_model_name_or_path")
         raise ValueError(f"{name} is an adapter, with no {CONFIG_FILE}; give its base model, {base}.")
     return folder / CONFIG_FILE
 
