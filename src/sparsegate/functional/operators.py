@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsegate.functional import flops
 from sparsegate.functional.checks import INTEGERS, check, check_projection, check_routes
 from sparsegate.functional.derivatives import Gradients, refuse_second_derivative
 from sparsegate.kernels import flow
@@ -220,3 +221,4 @@ torch.library.register_autograd(tracked_experts, _differentiate_experts, setup_c
 torch.library.register_autograd(tracked_linear, _differentiate_linear, setup_context=_save_linear, lib=_LIBRARY)
 torch.library.register_autograd(experts_backward, refuse_second_derivative, lib=_LIBRARY)
 torch.library.register_autograd(linear_backward, refuse_second_derivative, lib=_LIBRARY)
+flops.register(_LIBRARY)

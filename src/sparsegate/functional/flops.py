@@ -1,0 +1,85 @@
+"""What `torch.utils.flop_counter.FlopCounterMode` counts for our operators: their matmuls, as for torch's own."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import _FlopCounterMode
+
+from sparsegate.kernels.flow import Projection
+from sparsegate.kernels.quantization import shape_of
+
+_FIELDS = len(Projection._fields)
+
+
+def _pairs(expert_ids: Tensor, layer: Projection, bound: int) -> int:
+    """The pairs that have an expert, or the bound on them where the ids are fake and have no values."""
+    if type(expert_ids) is not Tensor or expert_ids.is_meta:
+        return bound
+    return int((expert_ids.long() < shape_of(layer.weight)[0]).sum())
+
+
+def _row_flops(layer: Projection, wanted: Sequence[bool] = (True,) * _FIELDS) -> int:
+    """The FLOPs of one row through the wanted matrices. A matrix's gradient costs as much as its use."""
+    matrices = [each for each, want in zip(layer, wanted, strict=True) if want and each is not None and each.dim() == 3]
+    return sum(2 * outputs * inputs for _, outputs, inputs in map(shape_of, matrices))
+
+
+def _experts(x: Tensor, weights: Tensor, *arguments: Any) -> tuple[int, Projection, Projection]:
+    up, down = Projection(*arguments[:_FIELDS]), Projection(*arguments[_FIELDS : 2 * _FIELDS])
+    expert_ids, rows = arguments[2 * _FIELDS :][:2]
+    return _pairs(expert_ids, up, rows), up, down
+
+
+def _linear(x: Tensor, *arguments: Any) -> tuple[int, Projection]:
+    layer, expert_ids = Projection(*arguments[:_FIELDS]), arguments[_FIELDS]
+    return x.shape[0] if expert_ids is None else _pairs(expert_ids, layer, x.shape[0]), layer
+
+
+def _experts_forward(*arguments: Any, out_val: Any) -> int:
+    pairs, up, down = _experts(*arguments)
+    return pairs * (_row_flops(up) + _row_flops(down))
+
+
+def _experts_backward(wanted: list[bool], grad: Tensor, pre: Tensor, *arguments: Any, out_val: Any) -> int:
+    pairs, up, down = _experts(*arguments)
+    for_inputs = _row_flops(down) + wanted[0] * _row_flops(up)
+    for_matrices = _row_flops(up, wanted[2 : 2 + _FIELDS]) + _row_flops(down, wanted[2 + _FIELDS :])
+    return pairs * (for_inputs + for_matrices)
+
+
+def _linear_forward(*arguments: Any, out_val: Any) -> int:
+    rows, layer = _linear(*arguments)
+    return rows * _row_flops(layer)
+
+
+def _linear_backward(wanted: list[bool], grad: Tensor, *arguments: Any, out_val: Any) -> int:
+    rows, layer = _linear(*arguments)
+    return rows * (wanted[0] * _row_flops(layer) + _row_flops(layer, wanted[1:]))
+
+
+_FORMULAS = {
+    "experts": _experts_forward,
+    "tracked_experts": _experts_forward,
+    "experts_backward": _experts_backward,
+    "linear": _linear_forward,
+    "tracked_linear": _linear_forward,
+    "linear_backward": _linear_backward,
+}
+
+
+def _count(name: str, mode: Any, *call: Any) -> Any:
+    mode.counter.flop_registry.setdefault(getattr(torch.ops.sparsegate, name), _FORMULAS[name])
+    return mode.__torch_dispatch__(*call)
+
+
+def register(library: torch.library.Library) -> None:
+    """Have each operator hand a counter its formula when they meet.
+
+    A counter copies the table of `register_flop_formula` when it is made, which can be before this module is loaded.
+    """
+    for name in _FORMULAS:
+        operator = f"sparsegate::{name}"
+        torch.library.register_torch_dispatch(operator, _FlopCounterMode, partial(_count, name), lib=library)
