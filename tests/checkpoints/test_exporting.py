@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import sparsegate as sg
 from sparsegate.checkpoints.families import UnsupportedError, read_config
 from sparsegate.models import Decoder
-from tests.checkpoints.samples import IDS, distance, our_model, their_model, tokenizer
+from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config, our_model, their_model, tokenizer
 
 SWIGLU = {"activation": "swiglu"}
 
@@ -48,6 +48,18 @@ def test_transformers_gives_our_logits_and_tokens(family, preset, moe, settings,
     back = sg.load(tmp_path)
     assert isinstance(back, Decoder)
     assert distance(back(IDS), ours(IDS)) < 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_keeps_its_config_through_our_own_format(family, tmp_path):
+    base = tmp_path / "base"
+    their_model(family).save_pretrained(base)
+    edit_config(base, ["rope_parameters", "dtype"], rope_theta=70.0, torch_dtype="float32", a_note="kept")
+    sg.load(base).save(tmp_path / "saved")
+    for number, model in enumerate([base, sg.load(base), tmp_path / "saved", sg.quantize(base, tmp_path / "int8")]):
+        out = sg.export(model, tmp_path / str(number))
+        wanted = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+        assert json.loads((out / "config.json").read_text()) == wanted | json.loads((base / "config.json").read_text())
 
 
 def test_a_folder_is_exported_in_the_dtype_asked_for(tmp_path):

@@ -46,7 +46,9 @@ def test_options_left_out_take_the_defaults_of_transformers(name, tmp_path):
     theirs.config.save_pretrained(tmp_path)
     edit_config(tmp_path, without=left_out)
     config = type(theirs.config).from_pretrained(tmp_path)
-    assert Checkpoint(str(tmp_path)).config == families.read_config(config.to_diff_dict())
+    assert families.read_config(json.loads((tmp_path / "config.json").read_text())) == families.read_config(
+        config.to_diff_dict()
+    )
 
 
 def test_gradients_are_those_of_transformers(tmp_path):
@@ -75,7 +77,7 @@ def test_a_config_as_transformers_4_wrote_it_is_read(mixtral):
         ("olmoe", {"clip_qkv": 0.1}),
         ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 3}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 3}),
-        ("granitemoe", {"an_option_of_next_year": 1}),
+        ("granitemoe", {"is_causal": False}),
     ],
     ids=str,
 )
@@ -87,6 +89,16 @@ def test_an_option_that_the_decoder_lacks_sends_the_model_to_transformers(family
     assert isinstance(ours, hf.CausalLM)
     assert "runs in transformers, because" in caplog.text
     assert distance(ours(IDS), theirs(IDS).logits) < 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fields_that_change_no_logit_keep_a_model_on_our_decoder(family, tmp_path):
+    their_model(family).save_pretrained(tmp_path)
+    unread = {"use_qk_norm": True, "unsloth_fixed": True, "rope_interleaved": True, "auto_map": {"AutoModel": "a.B"}}
+    edit_config(tmp_path, attention_dropout=0.1, router_jitter_noise=0.1, quantization_config=None, **unread)
+    ours = sg.load(tmp_path)
+    assert isinstance(ours, Decoder)
+    assert distance(ours(IDS), AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits) < 1e-5
 
 
 def test_a_weight_with_no_place_is_not_ignored(mixtral):

@@ -223,3 +223,11 @@ def test_our_sparse_and_quantised_models_and_an_occupied_folder_are_refused(tmp_
             sg.upcycle(tmp_path / name, tmp_path / "out")
     with pytest.raises(FileExistsError):
         sg.upcycle(tmp_path / "dense", tmp_path / "dense")
+
+
+def test_the_keys_that_transformers_4_reads_are_kept(tmp_path):
+    their_model("llama").save_pretrained(tmp_path / "dense")
+    edit_config(tmp_path / "dense", ["rope_parameters"], rope_theta=70.0)
+    sg.upcycle(tmp_path / "dense", tmp_path / "out")
+    stated = json.loads((tmp_path / "out/config.json").read_text())
+    assert (stated["rope_theta"], stated["num_local_experts"]) == (70, 8)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from sparsegate import functional
 from sparsegate.checkpoints import names
 from sparsegate.checkpoints.drafts import Draft, Lazy, weights_of
-from sparsegate.checkpoints.families import FAMILIES, UnsupportedError, read_config, settings_of, write_config
+from sparsegate.checkpoints.families import FAMILIES, UnsupportedError, read_config, revised, settings_of, write_config
 from sparsegate.checkpoints.precision import float_dtype
 from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.tensors import Form
@@ -87,14 +88,18 @@ def translated(
     # transformers would otherwise fill in the token ids of the family's own tokenizer.
     ends = list(tokenizer.end_ids) if tokenizer else []
     start = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", "")) if tokenizer else None
-    stated |= {"bos_token_id": start, "eos_token_id": ends or None, "pad_token_id": None}
-    stated["dtype"] = str(dtype).removeprefix("torch.")
+    stated = {"bos_token_id": start, "eos_token_id": ends or None, "pad_token_id": None} | stated
+    stated |= dict.fromkeys(stated.keys() & {"dtype", "torch_dtype"} or {"dtype"}, str(dtype).removeprefix("torch."))
     return Draft(stated, _Weights(config, weights, stated["model_type"], dtype).theirs, tokenizer)
 
 
 def choose_family(config: DecoderConfig) -> dict[str, Any]:
-    """The config.json of the first family that, read back, computes what `config` does."""
+    """The config.json of the model's base, or else of the first family, that computes what `config` does."""
     ours, losses = _meaning(config), {}
+    if base := config.transformers_config:
+        with suppress(UnsupportedError, KeyError):
+            if _meaning(read_config(theirs := revised(base, config))) == ours:
+                return theirs
     for model_type, family in FAMILIES.items():
         if family.is_sparse == bool(config.moe):
             theirs = write_config(config, model_type)

@@ -49,13 +49,15 @@ _COMMON = {
     "tie_embeddings": "tie_word_embeddings",
 }
 _DEFAULTS = {"tie_word_embeddings": False, "rope_theta": 10_000.0, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
-_ONLY = {"attention_dropout": 0.0, "attention_bias": False}
-# Records of where a file came from, and settings of transformers' own training and generation.
-_INERT = (
-    *("model_type", "transformers_version", "_name_or_path", "transformers.js_config", "dtype", "torch_dtype"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "initializer_range"),
-    *("output_router_logits", "router_aux_loss_coef"),
-)
+# Options that the code common to all families acts on, and their neutral values. transformers reads no others than
+# these and a family's own, so any further field is left alone here too.
+_ONLY = {
+    "is_causal": True,
+    "partial_rotary_factor": 1.0,
+    **dict.fromkeys(("sliding_window", "attention_chunk_size", "num_kv_shared_layers", "kv_sharing_modes")),
+    **dict.fromkeys(("quantization_config", "per_layer_config", "text_config", "transformers_weights")),
+}
+_NO_BIAS = {"attention_bias": False}
 _OPTIONAL = ("head_dim", "num_key_value_heads", "mlp_only_layers")
 _ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu"}
 _EXPERT_COUNTS = ("num_experts", "num_local_experts")  # transformers saves either
@@ -80,35 +82,34 @@ FAMILIES = {
         "LlamaForCausalLM",
         _HEAD,
         defaults={"head_dim": None, "num_key_value_heads": None},
-        only={"hidden_act": "silu", "mlp_bias": False, "rope_interleaved": False},
-        inert=("pretraining_tp", "is_llama_config"),
+        only={**_NO_BIAS, "hidden_act": "silu", "mlp_bias": False, **dict.fromkeys(_EXPERT_COUNTS)},
     ),
     "mixtral": Family(
         "MixtralForCausalLM",
         _MIXTRAL,
         implied={"moe.renormalize": True},
         defaults={"head_dim": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5},
-        only={"sliding_window": None, "router_jitter_noise": 0.0},
     ),
     "granitemoe": Family(
         "GraniteMoeForCausalLM",
         {**_MIXTRAL, **_GRANITE_SCALES},
         implied={"moe.renormalize": True},
         defaults={"head_dim": None, "num_key_value_heads": None, **dict.fromkeys(_GRANITE_SCALES.values(), 1.0)},
+        only=_NO_BIAS,
     ),
     "olmoe": Family(
         "OlmoeForCausalLM",
         _OLMOE,
         implied={"qk_norm": "all"},
         defaults={"num_key_value_heads": None, "norm_topk_prob": False, "rms_norm_eps": 1e-5},
-        only={"clip_qkv": None},
+        only={**_NO_BIAS, "clip_qkv": None},
     ),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
         _QWEN,
         implied={"qk_norm": "head"},
         defaults=_QWEN_DEFAULTS,
-        only={"use_sliding_window": False},
+        only={**_NO_BIAS, "use_sliding_window": False},
         inert=_WINDOW,
     ),
     "qwen2_moe": Family(
@@ -122,7 +123,7 @@ FAMILIES = {
 
 
 def read_config(stated: Mapping[str, Any]) -> DecoderConfig:
-    """Translate a config.json of transformers. Every option in it is honoured, known to be inert, or refused."""
+    """Translate a config.json of transformers. Every option that changes its logits is honoured or refused."""
     family = FAMILIES.get(str(stated.get("model_type")))
     if family is None:
         raise UnsupportedError(f"its model_type is {stated.get('model_type')!r}, not one of {', '.join(FAMILIES)}")
@@ -135,12 +136,9 @@ def read_config(stated: Mapping[str, Any]) -> DecoderConfig:
     step = theirs.pop("decoder_sparse_step", 1) if "dense_layers" in options else 1
     for kind in theirs.pop("layer_types", None) or ():
         _require("layer_types", kind, "full_attention")
-    only = {**_ONLY, **family.only, "architectures": [family.architecture]}
-    for name, value in theirs.items():
-        if name in only:
-            _require(name, value, only[name])
-        elif name not in (*options.values(), *_INERT, *family.inert):
-            raise UnsupportedError(f"it has {name}={value!r:.60}, an option that the decoder lacks")
+    for name, wanted in {**_ONLY, **family.only, "architectures": [family.architecture]}.items():
+        if name not in family.inert and theirs.get(name) is not None:
+            _require(name, theirs[name], wanted)
     if missing := [name for name in options.values() if name not in theirs]:
         raise UnsupportedError(f"it does not state {missing[0]}")
     # Our settings take None as "work it out", which is not what transformers makes of it.
@@ -161,9 +159,18 @@ def write_config(config: DecoderConfig, model_type: str) -> dict[str, Any]:
     return {"architectures": [family.architecture], "model_type": model_type, **theirs}
 
 
+def revised(base: Mapping[str, Any], config: DecoderConfig) -> dict[str, Any]:
+    """A config.json with all its keys, and new values only where `config` differs from it."""
+    before, after = (write_config(each, base["model_type"]) for each in (read_config(base), config))
+    changes = {name: value for name, value in after.items() if value != before[name]}
+    for name in changes.keys() & _EXPERT_COUNTS:
+        changes |= dict.fromkeys(base.keys() & _EXPERT_COUNTS, changes[name])
+    return {**base, **changes}
+
+
 def settings_of(config: DecoderConfig) -> dict[str, Any]:
     """The config as one flat table, with no setting left to imply another."""
-    settings = config.model_dump(mode="json", exclude={"format_version", "moe"})
+    settings = config.model_dump(mode="json", exclude={"format_version", "moe", "transformers_config"})
     settings["attention_scale"] = config.attention_scale or config.head_dim**-0.5
     settings["dense_layers"] = sorted(set(config.dense_layers)) if config.moe else []
     if config.moe:

@@ -49,7 +49,7 @@ class Checkpoint:
         if self.is_ours:
             self.config = read_description(self._folder / CONFIG_FILE, DecoderConfig)
         else:
-            self.config = read_config(stated)
+            self.config = read_config(stated).model_copy(update={"transformers_config": stated})
             if (self._folder / TOKENIZER_CONFIG_FILE).exists() and not (self._folder / TOKENIZER_FILE).exists():
                 raise UnsupportedError(f"its tokenizer has no {TOKENIZER_FILE}")
 

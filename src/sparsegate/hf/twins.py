@@ -52,7 +52,10 @@ def sparse_twin(
         }
         options |= {name: value for name, value in sparse.items() if name in known}
         options |= {"model_type": model_type, "architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]]}
-        return config_of(options | {"dtype": dense.dtype}).to_diff_dict()
+        written = config_of(options | {"dtype": dense.dtype}).to_diff_dict()
+        # Readers on transformers 4 look for the older names, which `to_diff_dict` drops.
+        older = {name: stated[name] for name in ("rope_theta", "rope_scaling") if name in stated}
+        return written | older | {"num_experts": experts}
     raise ValueError(
         f"No MoE family of transformers can give the logits of this {dense.model_type} model: {'; '.join(reasons)}."
     )

@@ -23,6 +23,7 @@ class DecoderConfig(BaseModel):
         attention_scale: multiplies attention scores, in place of 1 / sqrt(head_dim).
         residual_scale: multiplies what each attention and feed-forward block adds.
         logit_divisor: divides the logits.
+        transformers_config: the config.json of the checkpoint that the model comes from, which an export keeps.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -47,6 +48,10 @@ class DecoderConfig(BaseModel):
     attention_scale: PositiveFloat | None = None
     residual_scale: PositiveFloat = 1.0
     logit_divisor: PositiveFloat = 1.0
+    transformers_config: dict[str, Any] | None = Field(default=None, repr=False)
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json(exclude={"transformers_config"}))
 
     def sparse_block(self, layer: int) -> MoEConfig | None:
         """Describe a layer's feed-forward block, if it is an MoE."""
