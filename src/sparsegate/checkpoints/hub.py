@@ -9,9 +9,12 @@ from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE
 from sparsegate.models.tokenizer import TOKENIZER_FILES
 
 
-def fetch_description(name: str, files: Sequence[str] = (INDEX_FILE, *TOKENIZER_FILES)) -> Path:
+def fetch_description(
+    name: str, files: Sequence[str] = (INDEX_FILE, *TOKENIZER_FILES), revision: str | None = None
+) -> Path:
     """A folder with the model's config and small `files`. They come first, so that a refusal costs no download."""
-    folder = Path(name) if Path(name).exists() else _download(name, [CONFIG_FILE, ADAPTER_FILE, *files], quiet=True)
+    wanted = [CONFIG_FILE, ADAPTER_FILE, *files]
+    folder = Path(name) if Path(name).exists() else _download(name, wanted, revision, quiet=True)
     if not ((folder / CONFIG_FILE).is_file() or (folder / ADAPTER_FILE).is_file()):
         raise FileNotFoundError(
             f"{name} holds no {CONFIG_FILE}; give a model's folder or hub id, or a run once it has a checkpoint."
