@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from sparsegate import hf
-from sparsegate.models.tokenizer import END_OF_TEXT, Tokenizer
+from sparsegate.models.tokenizer import Tokenizer
+from sparsegate.models.tokenizer_files import END_OF_TEXT
 from tests.hf.families import TOP_K, assert_near, gradients, padding, tiny_dense, tiny_model, tiny_multimodal, tokens
 
 TEMPLATE = (

@@ -19,7 +19,7 @@ def test_a_stored_truncation_does_not_cut_text(tokenizer, tmp_path):
     tokenizer.save(tmp_path)
     truncating = Tokenizer.load(tmp_path)
     truncating.backend.enable_truncation(4)
-    truncating.save(tmp_path)
+    truncating.backend.save(str(tmp_path / "tokenizer.json"))
     loaded = Tokenizer.load(tmp_path / "tokenizer.json")
     assert loaded.encode("a b c d e f g") == tokenizer.encode("a b c d e f g")
     assert loaded.end_ids == tokenizer.end_ids

@@ -6,7 +6,7 @@ from typing import Any
 
 from sparsegate.checkpoints.tensors import INDEX_FILE, weight_files
 from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE
-from sparsegate.models.tokenizer import TOKENIZER_FILES
+from sparsegate.models.tokenizer_files import TOKENIZER_FILES
 
 
 def fetch_description(

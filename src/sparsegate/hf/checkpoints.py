@@ -6,6 +6,7 @@ import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,10 +21,10 @@ from sparsegate.hf.language_model import CausalLM
 from sparsegate.hf.lora import load_lora
 from sparsegate.hf.quantization import check_quantizable, quantize_experts
 from sparsegate.hf.skeleton import building
-from sparsegate.hf.tokenizer import TransformersTokenizer
 from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.storage import read_json
-from sparsegate.models.tokenizer import GENERATION_FILE, TOKENIZER_FILE, Tokenizer
+from sparsegate.models.tokenizer import Tokenizer
+from sparsegate.models.tokenizer_files import GENERATION_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -146,13 +147,23 @@ def _base_of(adapter: str) -> str:
 
 
 def _tokenizer(sources: list[str], model: Any) -> Tokenizer | None:
-    stops = model.generation_config.eos_token_id
-    stop_ids = (stops,) if isinstance(stops, int) else tuple(stops or ())
+    """The first tokenizer among the sources. transformers builds it, since it knows more classes than we do."""
     for source in sources:
-        if _file(source, "tokenizer_config.json"):
-            with _small_files(source) as small:
-                return TransformersTokenizer.of(AutoTokenizer.from_pretrained(small, trust_remote_code=False), stop_ids)
-        if file := _file(source, TOKENIZER_FILE):
-            bare = Tokenizer.load(Path(file))
-            return Tokenizer(bare.backend, tuple(dict.fromkeys((*bare.end_ids, *stop_ids))))
+        if file := _file(source, TOKENIZER_CONFIG_FILE) or _file(source, TOKENIZER_FILE):
+            built = _build_tokenizer(source, model) if Path(file).name == TOKENIZER_CONFIG_FILE else None
+            tokenizer = Tokenizer.load(Path(file).parent, built)
+            if not _file(source, GENERATION_FILE):  # an adapter goes by its base's
+                tokenizer = replace(tokenizer, sampling=model.generation_config.to_diff_dict())
+            stops = model.generation_config.eos_token_id
+            return tokenizer.with_end_ids([stops] if isinstance(stops, int) else stops or ())
     return None
+
+
+def _build_tokenizer(source: str, model: Any) -> tuple[Any, dict[str, str]]:
+    with _small_files(source) as small:  # the model's config decides the class, and an adapter's folder has none
+        theirs = AutoTokenizer.from_pretrained(small, config=model.config, trust_remote_code=False)
+    if not hasattr(theirs, "backend_tokenizer"):
+        raise ValueError(
+            f"{type(theirs).__name__} is not built on the tokenizers library; give the model a tokenizer.json."
+        )
+    return theirs.backend_tokenizer, theirs.special_tokens_map

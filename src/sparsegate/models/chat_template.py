@@ -16,16 +16,22 @@ from jinja2.utils import Namespace
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """A Jinja template, and the special tokens that it may name, such as `eos_token`."""
+    """A Jinja template, and the special tokens that it may name, such as `eos_token`.
+
+    Attributes:
+        tool_use: the template for conversations with tools, where a model has a separate one.
+    """
 
     source: str
     special_tokens: Mapping[str, str] = field(default_factory=dict)
+    tool_use: str | None = None
 
-    def __call__(self, messages: Sequence[Mapping[str, str]], *, add_generation_prompt: bool = False) -> str:
-        given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": add_generation_prompt}
+    def __call__(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        given = {"tools": None, "documents": None, "add_generation_prompt": False, **variables, "messages": messages}
+        source = self.tool_use if self.tool_use and given["tools"] is not None else self.source
         try:
-            return _compile(self.source).render({**self.special_tokens, **given})
-        except (TemplateError, TypeError, ArithmeticError, RecursionError) as error:
+            return _compile(source).render({**self.special_tokens, **given})
+        except (TemplateError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
 
 

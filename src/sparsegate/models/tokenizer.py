@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,17 +12,25 @@ import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from sparsegate.models.chat_template import ChatTemplate
-from sparsegate.models.storage import read_json, reading
+from sparsegate.models.storage import CONFIG_FILE, read_json
+from sparsegate.models.tokenizer_files import (
+    CLASS_FILE,
+    END_OF_TEXT,
+    GENERATION_FILE,
+    GENERIC_CLASS,
+    TEMPLATE_FILE,
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+    TokenizerFiles,
+    build_backend,
+    class_name,
+    read_utf8,
+)
 
-Messages = Sequence[dict[str, str]]
+__all__ = ["GENERATION_FILE", "TOKENIZER_CONFIG_FILE", "TOKENIZER_FILE", "Messages", "Tokenizer"]
 
-TOKENIZER_FILE = "tokenizer.json"
-TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
-_SPECIAL_TOKENS_FILE = "special_tokens_map.json"
-_TEMPLATE_FILE = "chat_template.jinja"
-GENERATION_FILE = "generation_config.json"
-TOKENIZER_FILES = (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, _SPECIAL_TOKENS_FILE, _TEMPLATE_FILE, GENERATION_FILE)
-END_OF_TEXT = "<|endoftext|>"
+Messages = Sequence[Mapping[str, Any]]
+
 # tokenizer.json does not say which token ends a document; these are the names in common use.
 _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 # GPT-2's words, but of bounded length, because learning merges is quadratic in the length of a word.
@@ -34,9 +44,10 @@ class Tokenizer:
     Attributes:
         backend: does the work.
         end_ids: the tokens that end a document or a reply. The first separates documents in training.
-        chat_template: called as `chat_template(messages, add_generation_prompt=...)`; returns the conversation's text.
+        chat_template: called with the arguments of `render_chat`; returns the conversation's text.
         special_tokens: the text of `bos_token`, `pad_token` and their like.
-        sampling: the model's generation config, which is kept for other programs. `end_ids` overrule its own.
+        sampling: the model's generation config. `end_ids` overrule its own.
+        files: those of the checkpoint that it was read from, which `save` writes back.
     """
 
     backend: tokenizers.Tokenizer
@@ -44,6 +55,7 @@ class Tokenizer:
     chat_template: Callable[..., str] | None = None
     special_tokens: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     sampling: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    files: TokenizerFiles | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         # A stored tokenizer may carry these settings, and would silently cut or pad a corpus.
@@ -72,46 +84,71 @@ class Tokenizer:
         return cls(backend, (backend.get_vocab()[END_OF_TEXT],))
 
     @classmethod
-    def load(cls, path: Path) -> Self:
-        """Read a tokenizer.json, or a folder's, with the end tokens and chat template that lie beside it."""
-        file = path / TOKENIZER_FILE if path.is_dir() else path
-        stored = file.read_bytes()
-        try:
-            backend = tokenizers.Tokenizer.from_buffer(stored.decode(json.detect_encoding(stored)).encode())
-        except ValueError as error:
-            raise ValueError(f"{file} is damaged or is not a tokenizer.json: {error}") from error
+    def load(cls, path: Path, built: tuple[tokenizers.Tokenizer, Mapping[str, str]] | None = None) -> Self:
+        """Read a model folder's tokenizer, to give the ids that transformers gives; or a tokenizer.json by itself.
 
-        def stated(*names: str) -> dict[str, Any]:
-            return next((read_json(path / name) for name in names if (path / name).is_file()), {})
-
-        config = stated(TOKENIZER_CONFIG_FILE)
-        if "added_tokens_decoder" not in config:  # an older folder, in which this file has the last word
-            config |= stated(_SPECIAL_TOKENS_FILE)
-        stops = stated(GENERATION_FILE, "config.json").get("eos_token_id")
+        Args:
+            built: the backend and the special tokens, where transformers has built them already.
+        """
+        is_folder = path.is_dir()
+        files = (
+            TokenizerFiles.read(path) if is_folder else TokenizerFiles({TOKENIZER_FILE: read_utf8(path)}, path.parent)
+        )
+        if not built and TOKENIZER_FILE not in files.contents:
+            raise FileNotFoundError(
+                f"{path} holds no {TOKENIZER_FILE}; give one, or the folder of a model that has one."
+            )
+        model = read_json(path / CONFIG_FILE) if (path / CONFIG_FILE).is_file() else {}
+        sampling = files.json(GENERATION_FILE)
+        if GENERATION_FILE not in files.contents:
+            stated = (model.get("text_config") or {}) | {
+                key: value for key, value in model.items() if value is not None
+            }
+            sampling = {key: stated[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in stated}
+        if (name := class_name(files, model)) != class_name(files, {}):
+            files = files.with_json(CLASS_FILE, {"tokenizer_class": name})
         try:
-            special = _add_special_tokens(backend, config)
+            backend, special = built or build_backend(files, name)
             names = [special["eos_token"]] if "eos_token" in special else _END_NAMES
-            ends = [*map(backend.token_to_id, names), *(stops if isinstance(stops, list) else [stops])]
+            ends = [*map(backend.token_to_id, names), *_stated_ends(sampling)]
             end_ids = tuple(dict.fromkeys(int(each) for each in ends if each is not None))
-            source = _template_source(path / _TEMPLATE_FILE, config)
+            sources = files.templates()
         except (TypeError, KeyError, AttributeError) as error:
             raise ValueError(f"The tokenizer's settings in {path} are damaged ({error!r}); copy them again.") from error
-        template = ChatTemplate(source, special) if source else None
-        return cls(backend, end_ids, template, special_tokens=special, sampling=stated(GENERATION_FILE))
+        template = (
+            ChatTemplate(sources["default"], special, sources.get("tool_use")) if sources.get("default") else None
+        )
+        kept = files if is_folder else None
+        return cls(backend, end_ids, template, special_tokens=special, sampling=sampling, files=kept)
 
     def save(self, folder: Path) -> None:
-        """Write the files that `load` reads, which transformers reads too."""
-        first_end = {"eos_token": self.backend.id_to_token(self.end_ids[0])} if self.end_ids else {}
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens, **first_end}
-        files = {
-            TOKENIZER_FILE: self.backend.to_str(),
-            TOKENIZER_CONFIG_FILE: json.dumps(config, indent=2) + "\n",
-            GENERATION_FILE: json.dumps({**self.sampling, "eos_token_id": self.end_ids or None}) + "\n",
-        }
+        """Write back the files that it was read from, or else new ones. The generation config lists every end token."""
+        files = self.files or self._new_files()
+        generation = dict(self.sampling)
+        if set(_stated_ends(generation)) != set(self.end_ids):
+            generation["eos_token_id"] = list(self.end_ids) or None
+        if generation != files.json(GENERATION_FILE):
+            files = files.with_json(GENERATION_FILE, generation)
+        files.save(folder)
+
+    def _new_files(self) -> TokenizerFiles:
+        contents = {TOKENIZER_FILE: self.backend.to_str().encode()}
         if isinstance(self.chat_template, ChatTemplate):
-            files[_TEMPLATE_FILE] = self.chat_template.source
-        for name, text in files.items():
-            (folder / name).write_text(text, encoding="utf-8")
+            contents[TEMPLATE_FILE] = self.chat_template.source.encode()
+        first_end = {"eos_token": self.backend.id_to_token(self.end_ids[0])} if self.end_ids else {}
+        config = {"tokenizer_class": GENERIC_CLASS, **self.special_tokens, **first_end}
+        return TokenizerFiles(contents).with_json(TOKENIZER_CONFIG_FILE, config)
+
+    def with_end_ids(self, more: Iterable[int]) -> Self:
+        """A copy on which these tokens end a reply too."""
+        return replace(self, end_ids=tuple(dict.fromkeys((*self.end_ids, *more))))
+
+    @cached_property
+    def start_ids(self) -> tuple[int, ...]:
+        """What the tokenizer puts before a text: its beginning-of-text token, or nothing."""
+        encoding = self.backend.encode("a")
+        added = takewhile(lambda pair: pair[1], zip(encoding.ids, encoding.special_tokens_mask, strict=True))
+        return tuple(token for token, _ in added)
 
     @property
     def vocab_size(self) -> int:
@@ -129,27 +166,32 @@ class Tokenizer:
             return sum(len(self.backend.id_to_token(i) or "") for i in ids)
         return len(self.decode(ids).encode())
 
-    def render_chat(self, messages: Messages, *, add_generation_prompt: bool = False) -> str:
-        """Write a conversation in the model's chat template, or as `role: content` lines if it has none."""
+    def render_chat(self, messages: Messages, *, add_generation_prompt: bool = False, **variables: Any) -> str:
+        """Write a conversation in the model's chat template, or as `role: content` lines if it has none.
+
+        Args:
+            variables: whatever else the template reads, such as `tools`, `documents` or `enable_thinking`.
+        """
+        variables = {name: value for name, value in variables.items() if value is not None}
         if self.chat_template is not None:
-            return self.chat_template(list(messages), add_generation_prompt=add_generation_prompt)
-        end = self.decode(self.end_ids[:1])
-        turns = (f"{m['role']}: {m['content']}{end if m['role'] == 'assistant' else ''}\n" for m in messages)
-        return "".join(turns) + ("assistant:" if add_generation_prompt else "")
+            return self.chat_template(list(messages), add_generation_prompt=add_generation_prompt, **variables)
+        lines = [f"{name}: {_json(variables[name])}\n" for name in ("tools", "documents") if variables.get(name)]
+        for message in messages:
+            reasoning, calls = message.get("reasoning_content"), message.get("tool_calls")
+            parts = [
+                f"<think>{reasoning}</think>" if reasoning else "",
+                str(message.get("content") or ""),
+                *(f"<tool_call>{_json(call.get('function', call))}</tool_call>" for call in calls or ()),
+                self.decode(self.end_ids[:1]) if message["role"] == "assistant" else "",
+            ]
+            lines.append(f"{message['role']}: {''.join(parts)}\n")
+        return self.decode(self.start_ids) + "".join(lines) + ("assistant:" if add_generation_prompt else "")
 
 
-def _add_special_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:
-    """Add the tokens that only tokenizer_config.json lists, and return those that have a role."""
-    for _, token in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
-        if backend.token_to_id(token["content"]) is None:
-            backend.add_tokens([tokenizers.AddedToken(**token)])
-    roles = {role: token for role, token in config.items() if role.endswith("_token") and isinstance(token, str | dict)}
-    return {role: token if isinstance(token, str) else token["content"] for role, token in roles.items()}
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _template_source(file: Path, config: Mapping[str, Any]) -> str | None:
-    if file.is_file():
-        with reading(file):
-            return file.read_text(encoding="utf-8-sig")
-    stated = config.get("chat_template")
-    return {each["name"]: each["template"] for each in stated}.get("default") if isinstance(stated, list) else stated
+def _stated_ends(generation: Mapping[str, Any]) -> list[int]:
+    stated = generation.get("eos_token_id")
+    return [] if stated is None else stated if isinstance(stated, list) else [stated]

@@ -1,9 +1,7 @@
 """The stored model that is to be reshaped, and the form that its result takes."""
 
 import logging
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 
 from sparsegate.checkpoints import hub
 from sparsegate.checkpoints.drafts import Draft, Lazy
@@ -12,15 +10,9 @@ from sparsegate.checkpoints.limits import read_stated
 from sparsegate.checkpoints.tensors import Form, Stored, stored_tensors
 from sparsegate.models import DecoderConfig, Tokenizer
 from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE
-from sparsegate.models.tokenizer import TOKENIZER_FILES
+from sparsegate.models.tokenizer_files import TokenizerFiles
 
 log = logging.getLogger(__name__)
-
-_COMPANIONS = (
-    *TOKENIZER_FILES,
-    *("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model*", "tekken.json"),
-    *("chat_template.json", "additional_chat_templates/*.jinja", "*processor_config.json", "LICENSE*", "NOTICE*"),
-)
 
 
 class Source:
@@ -44,27 +36,13 @@ class Source:
         hub.fetch_weights(self.name, self._folder)
         return {name: self._lazy(name, stored) for name, stored in stored_tensors(self._folder).items()}
 
-    def companions(self) -> "Companions":
-        hub.fetch_more(self.name, self._folder, _COMPANIONS, quiet=True)
-        return Companions(self._folder)
+    def companions(self) -> TokenizerFiles:
+        return TokenizerFiles.read(self._folder)
 
     def _lazy(self, name: str, stored: Stored) -> Lazy:
         if stored.dtype is None:
             raise ValueError(f"{name} of {self.name} is not in 16, 32 or 64-bit floats; give the unquantised model.")
         return Lazy(Form(stored.shape, stored.dtype), lambda: [stored.read()])
-
-
-class Companions:
-    """A checkpoint's tokenizer, chat templates, generation config and licence, which are copied byte for byte."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def save(self, folder: Path) -> None:
-        for file in filter(Path.is_file, (file for pattern in _COMPANIONS for file in self._folder.glob(pattern))):
-            copy = folder / file.relative_to(self._folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
 
 
 def draft_of(config: DecoderConfig, weights: Mapping[str, Lazy], tokenizer: Tokenizer | None, *, native: bool) -> Draft:
