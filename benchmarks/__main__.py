@@ -13,6 +13,7 @@ from benchmarks import (
     pretrained,
     pruning,
     recording,
+    sharing,
     sizing,
     startup,
     training,
@@ -29,6 +30,7 @@ SUITES = {
     "pretrained": pretrained,
     "pruning": pruning,
     "recording": recording,
+    "sharing": sharing,
     "sizing": sizing,
     "gpu": gpu,
 }

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from sparsegate.cli import display, main
+from sparsegate.cli import commands, display, main
 
 SETTINGS = "d_model = 16\nnum_layers = 1\nnum_heads = 2\nd_ff = 16\nvocab_size = 280\ncontext = 16\nsteps = 50\n"
 
@@ -93,3 +93,14 @@ def test_printable_keeps_text_and_spells_out_controls():
 
 def test_eval_checks_its_data_before_it_looks_for_the_model(cli):
     assert "absent.txt does not exist" in cli("eval", "./no model", "absent.txt")[0]
+
+
+def test_the_last_collection_is_skipped_unless_nanobind_would_call_that_a_leak(monkeypatch):
+    frozen = []
+    monkeypatch.setattr(commands.gc, "freeze", lambda: frozen.append(True))
+    function_type = type("nb_func", (), {"__module__": "nanobind"})
+    commands._skip_last_collection()
+    assert not frozen
+    function_type.__module__ = __name__
+    commands._skip_last_collection()
+    assert frozen or "triton" in sys.modules  # which may bring the real one

@@ -3,7 +3,8 @@ import torch
 
 from sparsegate.functional import choose_backend
 from sparsegate.kernels import backends
-from sparsegate.kernels.cpu import isa, runtime
+from sparsegate.kernels.cpu import isa
+from sparsegate.machine import threads
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def test_auto_takes_the_cpu_kernels_where_they_apply():
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "message"), [(isa, "supported", "needs AVX2"), (runtime, "parallel", "threads are OpenMP's")]
+    ("module", "name", "message"), [(isa, "supported", "needs AVX2"), (threads, "parallel", "threads are OpenMP's")]
 )
 def test_the_cpu_backend_declines_a_machine_that_cannot_run_it(pretend, module, name, message):
     pretend(module, name, lambda: None)

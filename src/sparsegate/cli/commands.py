@@ -41,7 +41,16 @@ Resume = Annotated[bool, Option("--resume", help="Continue from the last checkpo
 
 @app.callback()
 def _before_any_command() -> None:
-    atexit.register(gc.freeze)  # or Python ends by searching all of torch's objects for cycles
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """Python ends by searching all of torch's objects for cycles, which takes most of a second.
+
+    A library bound with nanobind, as Triton is, needs that search: it would report each of its objects as a leak.
+    """
+    if not any(kind.__module__ == "nanobind" for kind in object.__subclasses__()):
+        gc.freeze()
 
 
 @app.command()

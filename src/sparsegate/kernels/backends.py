@@ -10,6 +10,7 @@ from torch.torch_version import TorchVersion
 
 from sparsegate.kernels.groups import Groups
 from sparsegate.kernels.torch import GroupedMmGroups, TorchGroups
+from sparsegate.machine import threads
 
 BACKENDS = ("auto", "cpu", "torch", "triton")
 
@@ -90,11 +91,12 @@ def _cpu_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | None:
         return f"cannot read tensors on {device}"
     if dtype not in _KERNEL_DTYPES:
         return f"does not compute in {dtype}"
-    from sparsegate.kernels.cpu import isa, runtime
+    from sparsegate.kernels.cpu import isa
 
+    threads.fit_to_quota()
     if not isa.supported():
-        return "needs AVX2, AVX-512 or NEON, which this processor lacks"
-    if runtime.parallel() is None:
+        return "needs AVX2, AVX-512 or NEON, which this processor lacks or Numba has switched off"
+    if threads.parallel() is None:
         return "needs a build of torch whose threads are OpenMP's, as on Linux and macOS"
     return None
 

@@ -97,7 +97,8 @@ class Groups(ABC):
 
     def to_pairs(self, values: Tensor) -> Tensor:
         """[R] -> [T, K], with zero for a pair that has no expert."""
-        return torch.nn.functional.pad(values, (0, 1)).take(self.row_of_pair)
+        padded = torch.nn.functional.pad(values, (0, 1))
+        return padded.index_select(0, self.row_of_pair.flatten()).view(self.row_of_pair.shape)  # MPS has no `take`
 
 
 def routing_error(expert_ids: Tensor, num_experts: int, max_rows: int) -> ValueError:

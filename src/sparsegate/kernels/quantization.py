@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsegate.machine.threads import share_cores
+
 GROUP = 128
 STEP = 32
 """The width of a quantised matrix is a multiple of this."""
@@ -81,6 +83,7 @@ def quantize(weight: Tensor, kind: str) -> Tensor:
     count = max(_CHUNK // width, 1)
     with torch.autocast(weight.device.type, enabled=False):
         for rows, target in zip(weight.flatten(0, -2).split(count), out.flatten(0, -2).split(count), strict=True):
+            share_cores()
             groups = torch.nn.functional.pad(rows.float(), (0, -width % GROUP)).unflatten(1, (-1, GROUP))
             encoded = _encode(groups @ _rotation(weight.device), bits).flatten(1)
             target[:, : encoded.shape[1]] = encoded

@@ -1,11 +1,9 @@
 """How much memory a model may take."""
 
-from pathlib import Path
-
 import psutil
 import torch
 
-_CGROUP = Path("/sys/fs/cgroup")
+from sparsegate.machine.cgroups import memory_limits
 
 
 def free_memory(device: torch.device) -> int:
@@ -13,12 +11,14 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + spare
-    available: int = psutil.virtual_memory().available
-    try:  # psutil reports the host, not a container's limit
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(available, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
-    except (OSError, ValueError, KeyError):
-        return available
+    return min([psutil.virtual_memory().available, *(max(limit - taken, 0) for limit, taken in memory_limits())])
+
+
+def total_memory(device: torch.device) -> int:
+    """The bytes that the device has, or that a container allows."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in memory_limits())])
 
 
 def gibibytes(count: int) -> str:

@@ -6,15 +6,20 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from sparsegate.machine.threads import fit_to_quota
 from sparsegate.models.interface import LanguageModel
 from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """Resolve "auto" to the accelerator if there is one, and refuse a device that this machine lacks."""
+    """Resolve "auto" to the accelerator if there is one, and refuse a device that this machine lacks.
+
+    Apple's GPU must be asked for by name: it has no fused kernels, and Apple's processor has.
+    """
+    fit_to_quota()
     best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if (name := str(name)) == "auto":
-        return best
+        return torch.device("cpu") if best.type == "mps" else best
     present = ["cpu"]
     if best.type != "cpu":
         present += [best.type, *(f"{best.type}:{i}" for i in range(torch.accelerator.device_count()))]

@@ -18,6 +18,7 @@ import numba
 import pytest
 import torch
 from llvmlite import ir
+from llvmlite.binding.targets import FeatureMap
 
 from sparsegate.functional import Activation, linear, quantize
 from sparsegate.kernels.cpu import epilogues, integers, isa, pairs, tasks
@@ -131,7 +132,7 @@ def test_the_avx512_kernels_compile_to_their_instructions(tmp_path, choice, targ
 def test_the_neon_kernels_compile_for_arm():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(features="+neon,+dotprod")
+    machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(features="+neon")
 
     def assemble(kernel, target=isa.NEON, activation=None):
         compiled = numba.cfunc(kernel.signature(Variant(target, activation)), error_model="numpy", _nrt=False)
@@ -142,7 +143,7 @@ def test_the_neon_kernels_compile_for_arm():
     assert "fmla" in assemble(pairs.combine)
     assert "fmla" in assemble(epilogues.backward, activation=Activation())
 
-    # Numba would compile this one for the host too, which lacks the instruction.
+    # Numba would compile this one for the host too, which lacks the instruction. The function itself asks for dotprod.
     module, target = ir.Module(), isa.FOR_CODES[-1]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "quads")
     code = Code(ir.IRBuilder(function.append_basic_block()), target, None)
@@ -150,6 +151,41 @@ def test_the_neon_kernels_compile_for_arm():
     code.store(at, integers.add_quads(code, code.load(at), code.load(at + 16), code.load(at + 32), CODES8))
     code.builder.ret_void()
     assert "sdot" in machine.emit_assembly(llvm.parse_assembly(str(module)))
+
+
+@pytest.fixture
+def probed(monkeypatch):
+    """Replace what LLVM and the system say of the processor."""
+    cached = isa.features, isa.supported, isa.for_codes
+
+    def pretend(triple, listed, capabilities=(), stated=None):
+        monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
+        monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: FeatureMap(dict.fromkeys(listed.split(), True)))
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict(capabilities))
+        monkeypatch.setattr(numba.config, "CPU_FEATURES", stated)
+        for each in cached:
+            each.cache_clear()
+
+    yield pretend
+    for each in cached:
+        each.cache_clear()
+
+
+@pytest.mark.parametrize(("triple", "listed"), [("aarch64-linux-gnu", "neon crc"), ("arm64-apple-darwin23", "")])
+def test_arm_is_asked_for_what_llvm_does_not_report(probed, triple, listed):
+    probed(triple, listed, {"dot": True, "bf16": True})
+    assert isa.features() >= {"neon", "dotprod", "bf16"}
+    assert isa.for_codes().name == "neon-dot"
+    probed(triple, listed, {"dot": False, "bf16": False})
+    assert (isa.supported(), isa.for_codes(), "bf16" in isa.features()) == ((isa.NEON,), None, False)
+    probed(triple, listed, {"dot": True}, stated="+neon")
+    assert isa.for_codes() is None
+
+
+def test_no_kernel_uses_avx_where_numba_has_switched_it_off(probed, monkeypatch):
+    monkeypatch.setattr(numba.config, "ENABLE_AVX", 0)
+    probed("x86_64-linux-gnu", "avx avx2 avxvnni avx512f avx512bw avx512vnni fma f16c")
+    assert (isa.supported(), isa.for_codes()) == ((), None)
 
 
 def assert_tile_stays_in_registers(assembly, instruction, spill, target, words):

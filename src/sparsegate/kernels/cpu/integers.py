@@ -63,6 +63,9 @@ def add_quads(code: Code, total: Lanes, codes: Lanes, values: Lanes, format: int
     """Add the products of four codes and four signed bytes to each lane's integer sum."""
     builder, quads, sums = code.builder, _quads(code), total.bits()[0]
     operands = [builder.bitcast(each.ir, ir.VectorType(I8, 4 * code.lanes)) for each in (codes, values)]
+    if "dotprod" in code.isa.features:
+        # Numba's target has only what LLVM's probe reports. llvmlite's own `add` takes no attribute with a value.
+        set.add(builder.function.attributes, '"target-features"="+neon,+dotprod"')
     if not quads.halved:
         return total.like(call(builder, quads.intrinsic, sums.type, sums, *operands))
     halves = call(builder, quads.intrinsic, ir.VectorType(I16, 2 * code.lanes), *operands)

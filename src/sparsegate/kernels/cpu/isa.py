@@ -6,6 +6,7 @@ from functools import cache
 import llvmlite.binding
 import numba
 import torch
+from numba.core.codegen import get_host_cpu_features
 
 from sparsegate.kernels.quantization import GROUP
 
@@ -70,16 +71,19 @@ FOR_CODES = (
     Isa("neon-dot", ("dotprod",), 4, 9, 2, quads=Quads("llvm.aarch64.neon.sdot.v4i32.v16i8", signed=True)),
 )
 
+_ARM_FEATURES = {"dotprod": "dot", "bf16": "bf16"}  # LLVM's names, and torch's
+
 
 @cache
 def features() -> frozenset[str]:
     """The features of the processor that Numba compiles for, which `NUMBA_CPU_FEATURES` can narrow."""
-    listed = numba.config.CPU_FEATURES
-    if listed is None:
-        listed = llvmlite.binding.get_host_cpu_features().flatten()
+    stated = numba.config.CPU_FEATURES
+    listed = get_host_cpu_features() if stated is None else stated  # without AVX, if Numba has switched it off
     found = {each[1:] for each in listed.split(",") if each.startswith("+")}
     if llvmlite.binding.get_process_triple().startswith(("aarch64", "arm64")):
         found.add("neon")  # part of the architecture, so not every system lists it
+        if stated is None:  # LLVM's probe reports neither of these, so ask the system
+            found |= {name for name, key in _ARM_FEATURES.items() if torch.cpu.get_capabilities().get(key)}
     return frozenset(found)
 
 

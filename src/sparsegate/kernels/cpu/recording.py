@@ -22,8 +22,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sparsegate.kernels.cpu import isa, memory, workspace
 from sparsegate.kernels.cpu.emit import Code, Variable
 from sparsegate.kernels.cpu.lanes import I32, I64
-from sparsegate.kernels.cpu.runtime import Variant, address_of, emitted_kernel, parallel, tap
+from sparsegate.kernels.cpu.runtime import Variant, address_of, emitted_kernel, tap
 from sparsegate.kernels.cpu.stand_ins import STAND_INS
+from sparsegate.machine.threads import parallel
 
 _aten = torch.ops.aten
 _ON_CPU = torch._C.DispatchKeySet(DispatchKey.CPU)

@@ -12,7 +12,7 @@ import threading
 import typing
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from types import FunctionType, GenericAlias
 from typing import Any, TypeVar
@@ -29,6 +29,7 @@ from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.isa import Isa
 from sparsegate.kernels.cpu.lanes import I64, Int
+from sparsegate.machine.threads import parallel, share_cores
 
 F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
@@ -149,6 +150,7 @@ class Kernel:
             tap.recorder.launches.append((function, threads, len(memory), *memory))
             if tap.recorder.rehearsal:
                 return
+        share_cores()
         if threads > 1:
             parallel()(function, memory.buffer_info()[0], threads, 0)
         else:
@@ -200,15 +202,6 @@ def address_of(memory: "array[int]") -> int:
 def fault_flag() -> "array[int]":
     """An integer for a kernel to set when it meets a bad id. A replay stops there."""
     return tap.recorder.fault if tap.recorder else array("q", [0])
-
-
-@cache
-def parallel() -> Any:
-    """`GOMP_parallel` of the OpenMP runtime that torch is linked to, or None. GNU's, LLVM's and Intel's all have it."""
-    launch = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if launch is not None:
-        launch.argtypes, launch.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return launch
 
 
 @intrinsic  # type: ignore[untyped-decorator]
