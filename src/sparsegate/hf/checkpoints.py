@@ -12,21 +12,32 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.quantizers.auto import get_hf_quantizer
 from transformers.utils import cached_file
 
+from sparsegate.checkpoints import hub
+from sparsegate.checkpoints.adapters import Adapter
+from sparsegate.hf.anatomy import find_blocks
 from sparsegate.hf.language_model import CausalLM
-from sparsegate.hf.lora import load_lora
+from sparsegate.hf.lora import apply_adapter, read_lora_config
 from sparsegate.hf.quantization import check_quantizable, quantize_experts
+from sparsegate.hf.saving import Origin, multimodal_class
 from sparsegate.hf.skeleton import building
 from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.storage import read_json
 from sparsegate.models.tokenizer import Tokenizer
 from sparsegate.models.tokenizer_files import GENERATION_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 
-ADAPTER_CONFIG = "adapter_config.json"
+# Options of an adapter that need more than a plain causal model with PEFT's layers in it.
+_REFUSED = {
+    "alora_invocation_tokens": "which turns it on by the prompt's tokens, outside the model",
+    "arrow_config": "which routes between other adapters",
+    "megatron_config": "which is for Megatron's layers",
+}
+# Quantisers whose layers multiply by the packed weights on any device. The others may widen them.
+_PACKED = ("bitsandbytes", "gptq", "awq", "hqq", "quanto", "torchao")
 
 
 def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | None = None) -> CausalLM:
@@ -40,11 +51,15 @@ def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | N
     # An adapter records its base by this name, and must find it from any directory.
     name = str(Path(source).resolve() if Path(source).is_dir() else source)
     try:
-        if _file(name, ADAPTER_CONFIG) is None:
-            sources, model = [name], _model(name, dtype, quantize)
-        else:
-            sources = [name, _base_of(name)]
-            model = load_lora(_model(sources[1], dtype, quantize), name)
+        if adapter := Adapter.find(name):
+            _check_options(adapter)
+        base, revision = (adapter.base, adapter.revision) if adapter else (name, None)
+        keys = list(adapter.tensors) if adapter else []
+        folder = hub.fetch_description(base, revision=revision)
+        model = _model(base, revision, dtype, quantize, whole=any(".language_model." in key for key in keys))
+        origin = Origin(base, folder, model, keys)
+        if adapter:
+            model = apply_adapter(model, adapter)
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are cut short or damaged ({error}); copy them again.") from error
     except ValueError as error:
@@ -54,13 +69,12 @@ def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | N
             f"{source} needs custom code, which sparsegate never runs; upgrade transformers, or load the model "
             "yourself and wrap it in sparsegate.hf.CausalLM."
         ) from error
-    return CausalLM(model.eval(), _tokenizer(sources, model))
+    return CausalLM(model.eval(), _tokenizer({name: None, base: revision}, model), origin)
 
 
-def _file(source: str, name: str) -> str | None:
-    return cached_file(
-        source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
+def _file(source: str, name: str, revision: str | None) -> str | None:
+    quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return cached_file(source, name, revision=revision, **quietly)
 
 
 @contextmanager
@@ -79,19 +93,27 @@ def _small_files(source: str) -> Iterator[str]:
         yield copied
 
 
-def _model(source: str, dtype: torch.dtype | None, quantize: str | None) -> Any:
+def _model(source: str, revision: str | None, dtype: torch.dtype | None, quantize: str | None, *, whole: bool) -> Any:
+    """With `whole`, a multimodal model keeps its other parts and its names, where transformers would drop them."""
     # Experts that are to be quantised need not be widened first.
     widen_later = quantize is not None and dtype == torch.float32
     first = None if widen_later else dtype
     with _small_files(source) as small:
-        config = AutoConfig.from_pretrained(small, trust_remote_code=False)
-        has_own = _file(small, GENERATION_FILE)
-        sampling = GenerationConfig.from_pretrained(small) if has_own else GenerationConfig.from_model_config(config)
-    _check_before_reading(source, config, first, quantize)
+        config = AutoConfig.from_pretrained(small, revision=revision, trust_remote_code=False)
+        sampling = GenerationConfig.from_model_config(config)
+        if _file(small, GENERATION_FILE, revision):
+            sampling = GenerationConfig.from_pretrained(small, revision=revision)
+    auto = multimodal_class(config) if whole else AutoModelForCausalLM
+    with building():
+        skeleton = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+    if quantize is not None:
+        check_quantizable(skeleton, quantize)
+    _check_memory(source, skeleton, config, first, widen_later=widen_later)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Initializing zero-element")  # a Qwen2-MoE without a shared expert
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto.from_pretrained(
             source,
+            revision=revision,
             config=config,
             generation_config=sampling,
             dtype=first or "auto",
@@ -116,14 +138,14 @@ def _model(source: str, dtype: torch.dtype | None, quantize: str | None) -> Any:
     return model.float() if widen_later else model
 
 
-def _check_before_reading(source: str, config: Any, dtype: torch.dtype | None, quantize: str | None) -> None:
-    with building():
-        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
-    if quantize is not None:
-        check_quantizable(skeleton, quantize)
-    if getattr(config, "quantization_config", None):
-        return  # its size does not follow from its shapes
-    needed = skeleton.num_parameters() * (dtype or config.dtype or torch.bfloat16).itemsize
+def _check_memory(source: str, skeleton: Any, config: Any, dtype: torch.dtype | None, *, widen_later: bool) -> None:
+    count = skeleton.num_parameters()
+    needed = count * (dtype or config.dtype or torch.bfloat16).itemsize
+    if _stays_packed(config):
+        needed = count // 2  # at the least
+    if widen_later:
+        experts = sum(weight.numel() for block in find_blocks(skeleton) for weight in block.experts.parameters())
+        needed = max(needed, 4 * (count - experts) + experts // 2)
     if needed > (free := free_memory(torch.device("cpu"))):
         raise MemoryError(
             f"{source} needs {gibibytes(needed)} to load in transformers, and {gibibytes(free)} is free; choose a "
@@ -131,37 +153,41 @@ def _check_before_reading(source: str, config: Any, dtype: torch.dtype | None, q
         )
 
 
-def _base_of(adapter: str) -> str:
-    config = PeftConfig.from_pretrained(adapter)
-    if type(config) is not LoraConfig or _file(adapter, "adapter_model.safetensors") is None:
-        raise ValueError(
-            f"{adapter} is not a LoRA adapter in adapter_model.safetensors; "
-            "merge it into its base with PEFT, and give the result."
-        )
-    base = config.base_model_name_or_path
-    if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
-        raise ValueError(
-            f"The base model of {adapter}, {base!r}, is not there; set base_model_name_or_path in its {ADAPTER_CONFIG}."
-        )
-    return base
+def _stays_packed(config: Any) -> bool:
+    """Whether another tool's quantised weights stay so. On a CPU, FP8 and MXFP4 ones are widened as they load."""
+    quantizer = get_hf_quantizer(copy.deepcopy(config), None, None, True, {})[0]
+    if quantizer is None:
+        return False
+    stated = quantizer.quantization_config
+    return stated.quant_method in _PACKED or (torch.cuda.is_available() and not getattr(stated, "dequantize", True))
 
 
-def _tokenizer(sources: list[str], model: Any) -> Tokenizer | None:
+def _check_options(adapter: Adapter) -> None:
+    """Refuse an adapter before its base is read."""
+    config = read_lora_config(adapter)
+    reasons = {name: reason for name, reason in _REFUSED.items() if getattr(config, name)}
+    if config.task_type not in (None, "CAUSAL_LM"):
+        reasons["task_type"] = "so it is no language model's"
+    for name, reason in reasons.items():
+        raise ValueError(f"{adapter.name} has {name}={adapter.options[name]!r:.60}, {reason}; run it with PEFT itself.")
+
+
+def _tokenizer(revisions: dict[str, str | None], model: Any) -> Tokenizer | None:
     """The first tokenizer among the sources. transformers builds it, since it knows more classes than we do."""
-    for source in sources:
-        if file := _file(source, TOKENIZER_CONFIG_FILE) or _file(source, TOKENIZER_FILE):
-            built = _build_tokenizer(source, model) if Path(file).name == TOKENIZER_CONFIG_FILE else None
+    for source, revision in revisions.items():
+        if file := _file(source, TOKENIZER_CONFIG_FILE, revision) or _file(source, TOKENIZER_FILE, revision):
+            built = _build_tokenizer(source, revision, model) if Path(file).name == TOKENIZER_CONFIG_FILE else None
             tokenizer = Tokenizer.load(Path(file).parent, built)
-            if not _file(source, GENERATION_FILE):  # an adapter goes by its base's
+            if not _file(source, GENERATION_FILE, revision):  # an adapter goes by its base's
                 tokenizer = replace(tokenizer, sampling=model.generation_config.to_diff_dict())
             stops = model.generation_config.eos_token_id
             return tokenizer.with_end_ids([stops] if isinstance(stops, int) else stops or ())
     return None
 
 
-def _build_tokenizer(source: str, model: Any) -> tuple[Any, dict[str, str]]:
+def _build_tokenizer(source: str, revision: str | None, model: Any) -> tuple[Any, dict[str, str]]:
     with _small_files(source) as small:  # the model's config decides the class, and an adapter's folder has none
-        theirs = AutoTokenizer.from_pretrained(small, config=model.config, trust_remote_code=False)
+        theirs = AutoTokenizer.from_pretrained(small, revision=revision, config=model.config, trust_remote_code=False)
     if not hasattr(theirs, "backend_tokenizer"):
         raise ValueError(
             f"{type(theirs).__name__} is not built on the tokenizers library; give the model a tokenizer.json."

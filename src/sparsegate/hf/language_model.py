@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Collection
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from typing import Any, Literal
@@ -17,8 +18,9 @@ from sparsegate.hf.backend import use_backend
 from sparsegate.hf.balancing import Balancer
 from sparsegate.hf.hooks import layers_of
 from sparsegate.hf.linears import can_fuse_loss, fused_loss, use_fast_linears
-from sparsegate.hf.lora import add_lora, lora_config
+from sparsegate.hf.lora import add_lora, lora_config, merged
 from sparsegate.hf.quantization import has_quantized_experts
+from sparsegate.hf.saving import Origin, write_adapter, write_checkpoint
 from sparsegate.hf.skeleton import building
 from sparsegate.models.generation import generate
 from sparsegate.models.interface import IGNORE
@@ -37,10 +39,11 @@ class CausalLM(nn.Module):
         has_experts: whether it has MoE layers behind the experts interface. If not, it runs its own code for them.
     """
 
-    def __init__(self, model: nn.Module, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer | None = None, origin: Origin | None = None) -> None:
         super().__init__()
         self.model: Any = model
         self.tokenizer: Tokenizer | None = tokenizer
+        self._origin = origin
         self.has_experts = any(map(anatomy.is_experts, model.modules()))
         use_backend(model)
         use_fast_linears(model)
@@ -98,14 +101,18 @@ class CausalLM(nn.Module):
         if lora is not None and "experts" in freeze:
             raise ValueError("LoRA trains only the experts, so freezing them leaves nothing; choose one of the two.")
         if lora is None:
-            if has_quantized_experts(self.model):
-                raise ValueError("The model's experts are quantised, so only adapters can train on it; give a rank.")
+            if has_quantized_experts(self.model) or getattr(self._core, "is_quantized", False):
+                raise ValueError("The model's weights are quantised, so only adapters can train on it; give a rank.")
             if self.lora_rank is not None:
-                self.model = self.model.merge_and_unload()
+                self.model = merged(self.model)
             self.model.requires_grad_(True)
+            # Saving needs these, and must not be the first to find that they fail.
+            self._check_savable()
+            _ = self._origin and (self._origin.unloaded, self._origin.code)
         elif self.lora_rank == lora:
             self.model.set_adapter(self.model.active_adapter)
             self.model.active_peft_config.inference_mode = False
+            self.model.base_model._mark_only_adapters_as_trainable(self._core)  # and the biases that `bias` names
         elif self.lora_rank is not None:
             raise ValueError(
                 f"The model has an adapter of rank {self.lora_rank}, not {lora}; "
@@ -130,14 +137,20 @@ class CausalLM(nn.Module):
 
     def save(self, folder: Path) -> None:
         """Write a transformers checkpoint or, for a model with adapters, a PEFT adapter that names its base."""
-        is_adapter = isinstance(self.model, PeftModel)
-        if not (is_adapter or getattr(self.model, "is_quantized", False) or has_quantized_experts(self.model)):
-            with building():
-                described = type(self._core)(copy.deepcopy(self._core.config))
-            check_same_model(self._core, described)
+        self._check_savable()
         with output_folder(Path(folder)) as out, staged(out) as scratch:
-            if self.tokenizer is not None:
-                self.tokenizer.save(scratch)
-            # PEFT would otherwise ask the hub whether the base's vocabulary has changed.
-            self.model.save_pretrained(scratch, **({"save_embedding_layers": False} if is_adapter else {}))
-            (scratch / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+            write = write_adapter if isinstance(self.model, PeftModel) else write_checkpoint
+            write(self.model, self._origin, scratch)
+            if (tokenizer := self.tokenizer) is not None:
+                sampling = self._core.generation_config.to_diff_dict()
+                is_as_loaded = self._origin is not None and sampling == self._origin.sampling
+                (tokenizer if is_as_loaded else replace(tokenizer, sampling=sampling)).save(scratch)
+
+    def _check_savable(self) -> None:
+        if isinstance(self.model, PeftModel) or getattr(self.model, "is_quantized", False):
+            return
+        if has_quantized_experts(self.model):
+            self.model.save_pretrained()  # which refuses, and says why
+        with building():
+            described = type(self._core)(copy.deepcopy(self._core.config))
+        check_same_model(self._core, described)

@@ -4,21 +4,27 @@ The adapters are PEFT's: it makes, saves, loads, switches and merges them. Only 
 builds W + BA for the whole stack of experts on every call, and keeps it and its gradient for backward.
 """
 
+import dataclasses
+from itertools import chain
 from pathlib import Path
 from typing import Any
-from warnings import catch_warnings, filterwarnings
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import layer
 from torch import Tensor, nn
 
+from sparsegate.checkpoints.adapters import KEY_PREFIX, Adapter
 from sparsegate.hf.anatomy import find_blocks, is_experts
 from sparsegate.hf.backend import NAME, use_backend
 from sparsegate.hf.linears import use_fast_linears
 from sparsegate.hf.quantization import has_quantized_experts, unquantized_shapes
 
 _KEYWORDS = {"gate_up_proj": "up_lora", "up_proj": "up_lora", "down_proj": "down_lora"}
+# These subtract from the base what depends on data or on chance. PEFT repeats "pissa" and "olora" as it loads.
+_UNREPEATABLE_STARTS = ("astra", "corda", "loftq", "lora_ga", "pissa_niter")
+# With the embeddings, PEFT saves what it has trained in them once more, under names that it does not read.
+_SECOND_COPIES = (".modules_to_save.", ".token_adapter.")
 
 
 def add_lora(model: nn.Module, rank: int = 8, alpha: float | None = None, **options: Any) -> PeftModel:
@@ -54,15 +60,58 @@ def lora_config(model: Any, rank: int, alpha: float | None = None, **options: An
 
 def load_lora(model: nn.Module, adapter: str | Path, *, trainable: bool = False) -> PeftModel:
     """Add a saved PEFT adapter, from a folder or a hub id, and fuse whatever part of it is on experts."""
-    with catch_warnings(), unquantized_shapes(model):
-        # PEFT would only warn, and leave those adapters untrained.
-        filterwarnings("error", "Found missing adapter keys")
+    return apply_adapter(model, Adapter(str(adapter)), trainable=trainable)
+
+
+def read_lora_config(adapter: Adapter) -> LoraConfig:
+    """An adapter's options. Where PEFT would only warn of one, and give other logits, this refuses it."""
+    known = {field.name for field in dataclasses.fields(LoraConfig)}
+    if unknown := [name for name, value in adapter.options.items() if value and name not in known]:
+        raise ValueError(
+            f"{adapter.name} has {unknown[0]}={adapter.options[unknown[0]]!r:.60}, an option that this PEFT does not "
+            "know; upgrade PEFT, or remove the option if it changes nothing."
+        )
+    if str(start := adapter.options.get("init_lora_weights")).startswith(_UNREPEATABLE_STARTS):
+        raise ValueError(
+            f"{adapter.name} has init_lora_weights={start!r}, so it was trained on a changed base. Save it again with "
+            "PEFT's path_initial_model_for_weight_conversion or, if it names that changed base, set the option to true."
+        )
+    return LoraConfig(**{name: value for name, value in adapter.options.items() if name in known})
+
+
+def apply_adapter(model: Any, adapter: Adapter, *, trainable: bool = False) -> PeftModel:
+    config = read_lora_config(adapter)
+    _fit_vocabulary(model, adapter)
+    config.inference_mode = not trainable
+    misfit = f"{adapter.name} does not fit this model; load it on its own base."
+    with unquantized_shapes(model):
+        adapted = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config)
         try:
-            adapted = PeftModel.from_pretrained(model, str(adapter), is_trainable=trainable)
-        except UserWarning as error:
-            raise ValueError(f"{adapter} does not fit this model; load it on its own base. {error!s:.200}") from None
+            report = adapted.load_adapter(
+                str(adapter.folder),
+                adapted.active_adapter,
+                is_trainable=trainable,
+                key_mapping=getattr(model, "_checkpoint_conversion_mapping", None),
+                strict_adapter_check="ignore",
+            )
+        except (RuntimeError, KeyError) as error:
+            raise ValueError(f"{misfit} {' '.join(str(error).split()):.300}") from None
+    if report.missing_keys:
+        raise ValueError(f"{misfit} It lacks {report.missing_keys[0]}.")
+    if unused := [key for key in report.unexpected_keys if not any(part in key for part in _SECOND_COPIES)]:
+        raise ValueError(f"{misfit} Its {unused[0]} has no place.")
     _fuse(adapted)
     return adapted
+
+
+def _fit_vocabulary(model: Any, adapter: Adapter) -> None:
+    """An adapter that was trained with added tokens brings embeddings of its own size."""
+    embedding = model.get_input_embeddings()
+    prefix = next(f"{KEY_PREFIX}{name}." for name, module in model.named_modules() if module is embedding)
+    for key, tensor in adapter.tensors.items():
+        is_embedding = key.startswith(prefix) and key.endswith(".weight") and "lora_" not in key
+        if is_embedding and len(tensor) != len(model.get_input_embeddings().weight):
+            model.resize_token_embeddings(len(tensor), mean_resizing=False)
 
 
 def fuse_lora(model: PeftModel) -> PeftModel:
@@ -73,6 +122,24 @@ def fuse_lora(model: PeftModel) -> PeftModel:
             "target_parameters=['experts.gate_up_proj', 'experts.down_proj']."
         )
     return model
+
+
+def merged(model: PeftModel) -> nn.Module:
+    """The base with its adapter added in. Shared weights whose updates may differ are first given a copy each."""
+    base, seen = model.get_base_model(), set()
+    ends = [base.get_input_embeddings(), base.get_output_embeddings()]
+    parted = base.base_model.modules() if model.active_peft_config.layer_replication else iter(())
+    if any(isinstance(each, layer.LoraLayer) for each in ends):
+        parted = chain(parted, *(each.modules() for each in ends))
+    for module in dict.fromkeys(parted):
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight in seen:
+                setattr(module, name, nn.Parameter(weight.detach().clone()))
+            seen.add(weight)
+    base = model.merge_and_unload()  # which notes in the config if the head is no longer tied
+    head = base.get_output_embeddings()
+    head.out_features, head.in_features = head.weight.shape  # PEFT swaps them in a head that it has tied
+    return base
 
 
 def _fuse(model: nn.Module) -> bool:
