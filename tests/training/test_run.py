@@ -181,7 +181,7 @@ def test_a_second_run_cannot_enter_a_folder_in_use(story, small, tmp_path):
 @pytest.mark.parametrize("size", [0, 101])
 def test_a_truncated_file_is_named(halted, name, size):
     os.truncate(halted / name, size)
-    with pytest.raises(ValueError, match=rf"{name.split('/')[0]} (is|are) (cut short|shorter)"):
+    with pytest.raises(ValueError, match=rf"{name} is (cut short|shorter)"):
         train([], halted, resume=True)
 
 

@@ -4,9 +4,11 @@ One file holds every tensor that is whole on a rank. Sharded ones are written fi
 that file then lists them. So replacing it is what replaces a checkpoint, and an unlisted folder is a leftover.
 """
 
+import hashlib
 import os
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from sparsegate.layers.shards import is_sharded, local, own_part
 from sparsegate.models.storage import read_tensors, reading, staged, write_tensors
 from sparsegate.parallel import load_shards, save_shards
 from sparsegate.parallel.team import Team
+from sparsegate.training.metrics import check_log
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 
@@ -34,13 +37,16 @@ class Position(BaseModel):
     valid_step: int = 0
     valid_loss: float | None = None
     metrics_bytes: int = 0
+    metrics_digest: str | None = None
+    run_id: str | None = None
 
 
 class _Shards(BaseModel):
-    """The names of the sharded tensors, and the size of each of their files."""
+    """The names of the sharded tensors, and the size and the digest of each of their files."""
 
     names: list[str] = []
     files: dict[str, int] = {}
+    digests: dict[str, str] = {}
 
 
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:
@@ -57,7 +63,9 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
         metadata = {"position": position.model_dump_json()}
         if sharded:
             _sync(shards)
-            metadata["shards"] = _Shards(names=list(sharded), files=_sizes(shards)).model_dump_json()
+            digests = {name: digest_of(shards / name) for name in _sizes(shards)}
+            metadata["shards"] = _Shards(names=list(sharded), files=_sizes(shards), digests=digests).model_dump_json()
+        metadata["digest"] = _digest(tensors, metadata)
         with staged(folder) as scratch:
             write_tensors(scratch / CHECKPOINT_FILE, tensors, metadata)
         for old in [each for each in folder.iterdir() if _SHARDS.fullmatch(each.name) and each != shards]:
@@ -75,13 +83,29 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
     team.once(commit)
 
 
+def check_checkpoint(folder: Path, run_id: str | None) -> None:
+    """Refuse a checkpoint, if there is one, that is damaged, is another run's, or lies beside another log."""
+    if not (file := folder / CHECKPOINT_FILE).exists():
+        return
+    whole, metadata = read_tensors(file)
+    position, shards = _described(file, metadata)
+    with reading(file):
+        # Releases up to 0.2.0 stored neither an id nor digests.
+        digest = metadata.pop("digest", None)
+        if (digest or position.run_id) and digest != _digest(whole, metadata):
+            raise ValueError("its contents do not match its digest")
+    if position.run_id not in (None, run_id):
+        raise ValueError(f"{file} is of another run than the one in {folder}; restore this run's own.")
+    if shards.names:
+        _check_whole(_shards_folder(folder, position), shards)
+    check_log(folder, position.metrics_bytes, position.metrics_digest)
+
+
 def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> Position:
     """Restore the model, the optimiser and the random generators. A rank reads only its own part of each tensor."""
     file = folder / CHECKPOINT_FILE
     whole, metadata = read_tensors(file)  # mapped, not read
-    with reading(file):
-        position = Position.model_validate_json(metadata.get("position", ""))
-        shards = _Shards.model_validate_json(metadata.get("shards", "{}"))
+    position, shards = _described(file, metadata)
 
     targets, trained = _changing(model), dict(enumerate(_trained(model)))
     for name in (name for name in (*whole, *shards.names) if name.startswith("optimizer/")):
@@ -97,16 +121,18 @@ def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
             raise ValueError(f"{file} does not fit this run's model: it has no {name} of shape {list(target.shape)}.")
         local(target.detach()).copy_(own_part(whole[name], target))
     if sharded:
-        _check_whole(_shards_folder(folder, position), shards)
         load_shards(_shards_folder(folder, position), sharded)
 
     # A rank that the stored run did not have keeps the seed that it was started with.
     device = next(model.parameters()).device
     for name in _generators(model, Team().rank).keys() & whole.keys():
-        if name.split("/")[1] == "cpu":
-            torch.set_rng_state(whole[name].clone())
-        else:
-            torch.get_device_module(device).set_rng_state(whole[name].clone(), device)
+        try:
+            if name.split("/")[1] == "cpu":
+                torch.set_rng_state(whole[name].clone())
+            else:
+                torch.get_device_module(device).set_rng_state(whole[name].clone(), device)
+        except RuntimeError as error:
+            raise ValueError(f"{file} is damaged in {name} ({error}); copy it again from its source.") from error
     return position
 
 
@@ -114,6 +140,28 @@ def part_generators(seed: int, rank: int) -> None:
     """Give each rank noise of its own, once all have drawn the same model."""
     if rank:
         torch.manual_seed(int(np.random.SeedSequence([seed, rank]).generate_state(1)[0]))
+
+
+def digest_of(file: Path) -> str:
+    """The SHA-256 of a file, or "" if it is not there."""
+    if not file.is_file():
+        return ""
+    with file.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def _digest(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    digest = hashlib.sha256(str(sorted(metadata.items())).encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _described(file: Path, metadata: Mapping[str, str]) -> tuple[Position, _Shards]:
+    with reading(file):
+        position = Position.model_validate_json(metadata.get("position", ""))
+        return position, _Shards.model_validate_json(metadata.get("shards", "{}"))
 
 
 def _trained(model: nn.Module) -> list[Tensor]:
@@ -145,9 +193,10 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _check_whole(folder: Path, shards: _Shards) -> None:
-    if odd := sorted(_sizes(folder).items() ^ shards.files.items()):
+    odd = [name for name, _ in sorted(_sizes(folder).items() ^ shards.files.items())]
+    if odd := odd or [name for name, digest in shards.digests.items() if digest_of(folder / name) != digest]:
         raise ValueError(
-            f"{folder / odd[0][0]} is missing, cut short or not of this checkpoint; copy the run again from its source."
+            f"{folder / odd[0]} is missing, cut short or not of this checkpoint; copy the run again from its source."
         )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sparsegate.models.storage import LOCK, output_folder
 
+TOKENS_FOLDER = "tokens"
 RUN_FILE = "sparsegate-run.json"
 COMPARISON_FILE = "sparsegate-compare.json"
 

@@ -42,7 +42,9 @@ class Progress(NamedTuple):
 class Loop:
     """Takes a run from its last checkpoint, or from its start, to its last step. Every rank runs one."""
 
-    def __init__(self, folder: Path, settings: Settings, corpus: Corpus, step: TrainStep, team: Team) -> None:
+    def __init__(
+        self, folder: Path, settings: Settings, corpus: Corpus, step: TrainStep, team: Team, run_id: str | None
+    ) -> None:
         self._folder, self._settings, self._corpus, self._step = folder, settings, corpus, step
         self._module, self._team, self._rows = module_of(step.model), team, settings.rows_on_a_rank(team.size)
         self._position = Position()
@@ -54,7 +56,7 @@ class Loop:
                     f"steps={settings.steps}, but the run is already at step {self._position.step}; add more."
                 )
             log.info("Resuming after step %d of %d.", self._position.step, settings.steps)
-        self._saved_step = self._position.step
+        self._saved_step, self._position.run_id = self._position.step, run_id
 
     def run(self, on_step: Callable[[Progress], None]) -> None:
         position, settings, team = self._position, self._settings, self._team
@@ -83,7 +85,7 @@ class Loop:
                 if "valid_loss" in record or stopping:
                     if "valid_loss" not in record:
                         self._validate()  # no checkpoint may replace a good one unchecked
-                    position.metrics_bytes = team.once(lambda: self._metrics.sync())
+                    position.metrics_bytes, position.metrics_digest = team.once(lambda: self._metrics.sync())
                     save_checkpoint(self._folder, self._module, self._step.optimizer, position)
                     self._saved_step = number
                     replace_model(self._step.model, self._folder)

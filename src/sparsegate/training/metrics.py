@@ -1,5 +1,6 @@
 """A run's log: one JSON object for each step."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from sparsegate.layers.config import LOSSES
+from sparsegate.models.storage import reading
 
 METRICS_FILE = "metrics.jsonl"
 TENSORBOARD_FOLDER = "tensorboard"
@@ -27,10 +29,8 @@ class MetricsLog:
     def __init__(self, folder: Path, step: int, size: int, *, tensorboard: bool) -> None:
         self._path = folder / METRICS_FILE
         self._file = self._path.open("ab", buffering=0)
-        if self._file.tell() < size:
-            self._file.close()
-            raise ValueError(f"{self._path} is shorter than it was at the checkpoint; restore it to resume.")
         self._file.truncate(size)
+        self._digest = hashlib.sha256(self._path.read_bytes())
         self._events = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -39,6 +39,7 @@ class MetricsLog:
 
     def write(self, record: Record) -> None:
         line = json.dumps(record).encode() + b"\n"
+        self._digest.update(line)
         try:
             while line:
                 line = line[self._file.write(line) :]
@@ -49,17 +50,30 @@ class MetricsLog:
                 if name != "step" and isinstance(value, int | float):
                     self._events.add_scalar(name, value, record["step"])
 
-    def sync(self) -> int:
-        """Put the log on disk, and return its size."""
+    def sync(self) -> tuple[int, str]:
+        """Put the log on disk, and return its size and its digest."""
         if self._events is not None:
             self._events.flush()
         os.fsync(self._file.fileno())
-        return self._path.stat().st_size
+        return self._path.stat().st_size, self._digest.hexdigest()
 
     def close(self) -> None:
         self._file.close()
         if self._events is not None:
             self._events.close()
+
+
+def check_log(folder: Path, size: int, digest: str | None) -> None:
+    """Refuse a log whose first `size` bytes are not those that it had at a checkpoint."""
+    file = folder / METRICS_FILE
+    kept = file.read_bytes()[:size]
+    if len(kept) < size:
+        raise ValueError(f"{file} is shorter than it was at the checkpoint; restore it to resume.")
+    with reading(file):
+        if digest not in (None, hashlib.sha256(kept).hexdigest()):
+            raise ValueError("it is not the log that the checkpoint was saved with")
+        for line in kept.splitlines():
+            json.loads(line)
 
 
 def require_tensorboard() -> None:

@@ -14,11 +14,16 @@ from sparsegate.training.text import Paths, as_paths
 
 
 class Plan(BaseModel):
-    """`settings` are those that were given. Once a run starts, they hold all its defaults too."""
+    """`settings` are those that were given. Once a run starts, they hold all its defaults too.
+
+    It then also gets an `id`, which its checkpoints carry, and the `digests` of its tokens and its base, by file.
+    """
 
     format_version: int = FORMAT_VERSION
     data: list[str]
     settings: dict[str, Any]
+    id: str | None = None
+    digests: dict[str, str] = {}
 
     @classmethod
     def of(cls, data: Paths, settings: Mapping[str, Any] | None) -> Self:

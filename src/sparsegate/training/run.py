@@ -14,15 +14,19 @@ from typing import Any
 
 from sparsegate.models import Tokenizer
 from sparsegate.models.running import choose_device, tokenizer_of
+from sparsegate.models.tokenizer_files import TOKENIZER_FILE
 from sparsegate.parallel.team import Team
 from sparsegate.training import setup
-from sparsegate.training.checkpoint import CHECKPOINT_FILE, part_generators
+from sparsegate.training.checkpoint import CHECKPOINT_FILE, check_checkpoint, part_generators
 from sparsegate.training.corpus import Corpus
 from sparsegate.training.folders import RUN_FILE, claim
+from sparsegate.training.folders import TOKENS_FOLDER as TOKENS_FOLDER
 from sparsegate.training.layout import expert_ranks
 from sparsegate.training.loop import Loop, Progress
 from sparsegate.training.metrics import TENSORBOARD_FOLDER, require_tensorboard
 from sparsegate.training.plan import Plan
+from sparsegate.training.resuming import RESULTS, checked_base, checked_tokens, continued
+from sparsegate.training.saving import check_disk_space
 from sparsegate.training.settings import Launch, Settings
 from sparsegate.training.step import TrainStep
 from sparsegate.training.summary import RunResult, summarize
@@ -31,9 +35,6 @@ from sparsegate.training.tokens import train_tokenizer
 
 log = logging.getLogger(__name__)
 
-TOKENS_FOLDER = "tokens"
-
-_RESULTS = "*.safetensors"
 _MANY_EPOCHS = 4
 
 
@@ -62,9 +63,9 @@ def train(
     with Team.joined(Launch.among(asked.settings).timeout, way_out) as team, ExitStack() as held:
 
         def enter() -> Plan:
-            held.enter_context(claim(folder, RUN_FILE, _RESULTS, resume=resume))
+            held.enter_context(claim(folder, RUN_FILE, RESULTS, resume=resume))
             if resume and (folder / RUN_FILE).exists():
-                return _continued(folder, asked)
+                return continued(folder, asked)
             for leftover in (TOKENS_FOLDER, TENSORBOARD_FOLDER):
                 shutil.rmtree(folder / leftover, ignore_errors=True)
             return asked
@@ -72,9 +73,12 @@ def train(
         plan = team.once(enter)
         _check_shared(folder, team)
         with team.patient():
-            chosen, step, corpus = _prepare(folder, plan, tokens or folder / TOKENS_FOLDER, team)
-            loop = team.each(lambda: Loop(folder, chosen, corpus, step, team))
-        team.once(lambda: Plan(data=plan.data, settings=chosen.stated()).write(folder / RUN_FILE))
+            team.once(lambda: check_checkpoint(folder, plan.id))
+            plan, step, corpus = _prepare(folder, plan, tokens or folder / TOKENS_FOLDER, team)
+            chosen = Settings.of(asked.settings | plan.settings)
+            loop = team.each(lambda: Loop(folder, chosen, corpus, step, team, plan.id))
+        team.once(lambda: check_disk_space(folder, step.model, chosen))
+        team.once(lambda: plan.write(folder / RUN_FILE))
         loop.run(on_step)
         return summarize(folder, chosen, step, corpus, team)
 
@@ -104,25 +108,33 @@ def prepare_tokens(folder: Path, data: Paths, settings: Settings, tokenizer: Tok
     Corpus.write(folder, files, tokenizer, settings.context)
 
 
-def _prepare(folder: Path, plan: Plan, tokens: Path, team: Team) -> tuple[Settings, TrainStep, Corpus]:
+def _prepare(folder: Path, plan: Plan, tokens: Path, team: Team) -> tuple[Plan, TrainStep, Corpus]:
+    """The plan comes back complete: with every setting, an id and digests."""
     chosen = Settings.of(plan.settings)
     spread = team.each(lambda: check_surroundings(chosen))
-    team.once(lambda: None if (folder / CHECKPOINT_FILE).exists() else plan.write(folder / RUN_FILE))
+    has_begun = team.once(lambda: bool(plan.digests) or (folder / CHECKPOINT_FILE).exists())
+    team.once(lambda: None if has_begun else plan.write(folder / RUN_FILE))
 
-    if chosen.from_model is None:
-        team.once(lambda: prepare_tokens(tokens, plan.data, chosen))
+    def tokenize(tokenizer: Tokenizer | None) -> dict[str, str]:
+        return checked_tokens(tokens, lambda: prepare_tokens(tokens, plan.data, chosen, tokenizer), plan.digests)
+
+    if (base := chosen.from_model) is None:
+        # With no digests to hold a new tokenizer to, the model's own is the only safe one.
+        is_unproven = not plan.digests and (folder / TOKENIZER_FILE).exists()
+        digests = team.once(lambda: tokenize(Tokenizer.load(folder) if is_unproven else None))
         step = setup.new_model(chosen, team.each(lambda: Tokenizer.load(tokens)), team, spread)
     else:
         # Before a download that may take minutes.
         team.once(lambda: None if Corpus.exists(tokens) else check_paths(as_paths(plan.data)))
         step, chosen = setup.pretrained_model(chosen, team, spread, fit_context="context" not in plan.settings)
-        team.once(lambda: prepare_tokens(tokens, plan.data, chosen, tokenizer_of(step.model)))
+        digests = team.once(lambda: checked_base(base, plan.digests) | tokenize(tokenizer_of(step.model)))
     part_generators(chosen.seed, team.rank)
 
     corpus = team.each(lambda: Corpus(tokens, chosen.valid_tokens))
     if (epochs := chosen.steps * chosen.batch_size / corpus.train_rows) > _MANY_EPOCHS:
         log.warning("The run reads its data %.0f times over, so it may learn it by heart.", epochs)
-    return chosen, step, corpus
+    run_id = team.once(lambda: plan.id or uuid.uuid4().hex)
+    return Plan(data=plan.data, settings=chosen.stated(), id=run_id, digests=digests), step, corpus
 
 
 def _check_shared(folder: Path, team: Team) -> None:
@@ -138,15 +150,3 @@ def _check_shared(folder: Path, team: Team) -> None:
             f"Rank {seen.index(False)} does not see the folder that rank 0 writes to; "
             "give every rank the same --out, on a file system that all machines share."
         )
-
-
-def _continued(folder: Path, asked: Plan) -> Plan:
-    """Lay what is asked now over the run's own plan, and refuse what would make it another run."""
-    stored = Plan.read(folder / RUN_FILE)
-    plan, has_weights = stored.under(asked), any(folder.glob(_RESULTS))
-    if has_weights and not (folder / CHECKPOINT_FILE).exists():
-        raise FileNotFoundError(f"{folder} has no {CHECKPOINT_FILE} to resume from; train its model on with --from.")
-    if has_weights or Corpus.exists(folder / TOKENS_FOLDER):
-        plan.check_same_data(stored, folder)
-        Settings.of(plan.settings).check_continues(Settings.of(stored.settings), folder)
-    return plan

@@ -1,5 +1,6 @@
 """One model folder, however the model is spread over ranks."""
 
+import shutil
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,9 +13,11 @@ from sparsegate.checkpoints.tensors import Form
 from sparsegate.checkpoints.writing import write_model
 from sparsegate.layers.shards import is_sharded
 from sparsegate.models import Decoder, LanguageModel
+from sparsegate.models.memory import gibibytes
 from sparsegate.models.storage import output_folder, staged
 from sparsegate.parallel.storage import pieces_for_lead
 from sparsegate.parallel.team import Team
+from sparsegate.training.settings import Settings
 
 
 def save_model(model: LanguageModel, folder: str | PathLike[str]) -> None:
@@ -32,6 +35,19 @@ def replace_model(model: LanguageModel, folder: Path) -> None:
         team.each(lambda: _write(model, weights, folder, team) if team.is_lead else _supply(weights, team))
     else:
         team.once(lambda: _write_whole(model, folder))
+
+
+def check_disk_space(folder: Path, model: LanguageModel, settings: Settings) -> None:
+    """Refuse a run whose checkpoints the disk cannot hold. A new one is written before the last is removed."""
+    trained = sum(weight.numel() * weight.itemsize for weight in model.parameters() if weight.requires_grad)
+    saves_twice = any(map(settings.is_checkpoint, range(1, settings.steps)))
+    needed = 3 * trained * (2 if saves_twice else 1) + trained  # a checkpoint has AdamW's two moments too
+    free = shutil.disk_usage(folder).free + sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+    if needed > free:
+        raise OSError(
+            f"The run's model and checkpoints take at least {gibibytes(needed)}, and the disk of {folder} has "
+            f"{gibibytes(free)} for them; free some, or choose another folder."
+        )
 
 
 def _write_whole(model: LanguageModel, folder: Path) -> None:

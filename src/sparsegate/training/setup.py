@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
@@ -11,6 +10,7 @@ from sparsegate import functional
 from sparsegate.layers import MoE
 from sparsegate.loading import load
 from sparsegate.models import Decoder, DecoderConfig, LanguageModel, Tokenizer
+from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.running import choose_device, module_of
 from sparsegate.models.weights import without_weights
 from sparsegate.parallel import materialize, shard
@@ -60,6 +60,7 @@ def pretrained_model(
     """Load the model to fine-tune. With `fit_context`, the settings come back with a context that it can read."""
     log.info("Loading %s.", settings.from_model)
     precision = choose_precision(settings, team)
+    free = team.each(lambda: free_memory(choose_device(settings.device)))  # before the model takes its part
     model: Any = team.each(lambda: _load(settings, precision))
     if fit_context:
         settings = settings.model_copy(update={"context": min(settings.context, model.max_length)})
@@ -72,6 +73,9 @@ def pretrained_model(
         raise ValueError(f"context={settings.context} exceeds the {model.max_length} tokens that the model reads.")
     else:
         model.prepare(settings.lora, settings.freeze)
+        for weight in model.parameters():
+            if weight.requires_grad:  # an adapter may train whole modules, and MXFP4 is widened only to bf16
+                weight.data = weight.data.float()
 
         def balance(_: nn.Module, optimizer: torch.optim.Optimizer) -> Any:
             return model.balancer(optimizer, **settings.moe)
@@ -80,7 +84,7 @@ def pretrained_model(
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     log.info("Training %s of %s parameters.", f"{trained:,}", f"{sum(weight.numel() for weight in weights):,}")
     needed = _bytes_on_a_rank(model, expert_ranks, team.size if settings.fsdp else 1)
-    team.each(lambda: _check_memory(settings, needed, "train adapters alone, with --lora 8"))
+    team.each(lambda: _check_memory(settings, needed, "train adapters alone, with --lora 8", free))
     _place(model, settings, team, expert_ranks)
     return _step(model, settings, precision, balance), settings
 
@@ -117,21 +121,23 @@ def _step(model: LanguageModel, settings: Settings, precision: torch.dtype, bala
 def _bytes_on_a_rank(model: nn.Module, expert_ranks: int, other_ranks: int) -> int:
     layers = [each for each in model.modules() if isinstance(each, MoE) and expert_ranks > 1]
     experts = {weight for layer in layers for weight in layer.experts.parameters()}
-    return sum(
-        (_BYTES_PER_TRAINED_PARAMETER * weight.numel() if weight.requires_grad else weight.nbytes)
-        // (expert_ranks if weight in experts else other_ranks)
-        for weight in model.parameters()
-    )
+
+    def size(weight: nn.Parameter) -> int:
+        if weight.requires_grad:
+            return _BYTES_PER_TRAINED_PARAMETER * weight.numel()
+        is_widened = isinstance(model, Decoder) and weight.is_floating_point()
+        return 4 * weight.numel() if is_widened else weight.nbytes
+
+    return sum(size(weight) // (expert_ranks if weight in experts else other_ranks) for weight in model.parameters())
 
 
-def _check_memory(settings: Settings, needed: int, way_out: str) -> None:
+def _check_memory(settings: Settings, needed: int, way_out: str, free: int | None = None) -> None:
     """`needed` is for one rank. The ranks of a machine share its memory, but not a GPU's."""
     device = choose_device(settings.device)
-    if device.type == "cuda":
-        has = torch.cuda.mem_get_info(device)[1]
-    else:
-        has, needed = psutil.virtual_memory().total, needed * Team().neighbours
-    if needed > has:
+    free = free_memory(device) if free is None else free
+    if device.type != "cuda":
+        needed *= Team().neighbours
+    if needed > free:
         raise MemoryError(
-            f"This run needs at least {needed / 2**30:,.1f} GiB, and {device} has {has / 2**30:,.1f}; {way_out}."
+            f"This run needs at least {gibibytes(needed)}, and {device} has {gibibytes(free)} free; {way_out}."
         )
