@@ -41,9 +41,9 @@ def test_a_comparison_trains_each_run_as_train_would_and_resumes(story, small, t
     assert "diverged" in runs["hot"]["error"]
     loads = [layer["load"] for layer in read_records(out / "mixtral")[-1]["layers"]]
     assert runs["mixtral"]["max_over_mean_load"] == pytest.approx(sum(8 * max(load) for load in loads) / 2)
-    alone = train(
-        [story], tmp_path / "alone", small | variants["tight"] | {"moe": {"num_experts": 8, "capacity_factor": 0.5}}
-    )
+    assert runs["hash"]["d_expert"] == 2 * runs["mixtral"]["d_expert"]  # both gated, though the preset's are not
+    moe = {"num_experts": 8, "capacity_factor": 0.5, "activation": "swiglu"}
+    alone = train([story], tmp_path / "alone", small | variants["tight"] | {"moe": moe})
     assert runs["tight"]["valid_loss"] == alone.valid_loss
 
 

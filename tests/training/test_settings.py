@@ -71,3 +71,12 @@ def test_a_bad_setting_is_named_in_one_line(given, message):
     with pytest.raises(ValueError, match=message) as caught:
         Settings.of(given)
     assert "\n" not in str(caught.value)
+
+
+def test_every_preset_starts_from_the_same_initialisation_unless_one_is_asked_for():
+    def initialisation(preset, **moe):
+        config = Settings.of({"preset": preset, "moe": moe}).decoder_config(256, 64).moe
+        return config.init_std, config.init_scale, config.init_cutoff
+
+    assert {initialisation(preset) for preset in PRESETS} == {(None, 0.3, None)}
+    assert initialisation("switch", init_std=0.02) == (0.02, None, None)

@@ -29,6 +29,8 @@ RESULTS_FILE = "results.json"
 
 # These decide which tokens a run reads and is scored on.
 _SHARED = ("context", "batch_size", "steps", "valid_tokens", "vocab_size", "tokenizer")
+# Presets bring their papers' activations, which are no part of a routing method. The dense baseline has this one.
+_COMMON_EXPERTS = {"moe": {"activation": "swiglu"}}
 _RESULTS = "*/*.safetensors"
 _NAME = re.compile(r"\w[\w.+=-]{0,63}")
 _FIGURES = (
@@ -69,6 +71,7 @@ def compare(
         if resume and (folder / COMPARISON_FILE).exists():
             plan = _continued(folder, plan)
         else:
+            plan.settings = overlay(_COMMON_EXPERTS, plan.settings)
             shutil.rmtree(folder / TOKENS_FOLDER, ignore_errors=True)
         given = _runs(plan.settings)
         runs = {name: _checked(name, values) for name, values in given.items()}

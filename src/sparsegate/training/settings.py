@@ -49,6 +49,8 @@ _FINE_TUNING = {
     "weight_decay": 0.0,
     "valid_tokens": 4096,
 }
+# A paper's initialisation was tuned for its width, and at another it can outweigh the routing method.
+_COMMON_INIT = {"init_std": None, "init_scale": None, "init_cutoff": None}
 _LORA_LEARNING_RATE = 3e-4
 _MICRO_BATCH_TOKENS = {"new": 16384, "pretrained": 1024}
 _MAX_CONFIG_CHARACTERS = 1 << 20
@@ -97,7 +99,7 @@ class Architecture(BaseModel):
             raise ValueError(f"There is no preset {self.preset!r}; choose one of {', '.join(PRESET_NAMES)}.")
 
         def described(**sizes: int) -> MoEConfig:
-            values = {"d_model": self.d_model, **sizes, **self.moe, "top_k": top_k}
+            values = {"d_model": self.d_model, **_COMMON_INIT, **sizes, **self.moe, "top_k": top_k}
             return validate(MoEConfig, values if self.preset == TOP_K else preset_settings(self.preset, values))
 
         top_k = validate(_Choices, {**PRESETS.get(self.preset, {}), **self.moe}).top_k
