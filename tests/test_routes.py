@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sparsegate import hf
-from sparsegate.layers import MoEConfig, record_routes
+from sparsegate.layers import MoE, MoEConfig, record_routes
 from sparsegate.models import Decoder, DecoderConfig
 from sparsegate.routes import routed_layers, watch_routes
 from tests.hf.families import EXPERTS, VOCAB, tiny_dense, tiny_model, tokens
@@ -43,6 +43,24 @@ def test_a_transformers_model_is_watched_with_or_without_adapters(lora):
     assert [call[0] for call in calls] == [0, 1, 2]
 
 
+def test_a_model_of_ones_own_is_watched():
+    model, seen = torch.nn.Sequential(torch.nn.Linear(4, 16), MoE(16, 8, 4, 2)).eval(), []
+    with watch_routes(model, lambda index, x, ids, weights: seen.append((index, ids.shape))) as layers:
+        model(torch.randn(2, 8, 4))
+    assert seen == [(0, (16, 2))]
+    assert layers[0].depth == 1
+
+
+def test_our_layer_in_a_transformers_model_is_watched_and_recorded_beside_its_own():
+    model = tiny_model()
+    model.model.layers[0].mlp = MoE(model.config.hidden_size, 8, 3, 2).eval()
+    with hf.record_routes(model) as routes:
+        model(tokens())
+    layers, calls = watched(model)
+    assert [(layer.depth, layer.num_experts) for layer in layers[:2]] == [(0, 3), (1, EXPERTS)]
+    assert [call[2].tolist() for call in calls] == [track.expert_ids.flatten(0, 1).tolist() for track in routes.layers]
+
+
 def test_a_skipped_choice_is_no_expert():
     _, calls = watched(hf.CausalLM(tiny_model("longcat_flash")))
     _, _, expert_ids, weights = calls[0]
@@ -58,6 +76,6 @@ def test_the_callback_may_run_the_experts():
 
 
 def test_dense_models_are_refused():
-    for model in (decoder(None), hf.CausalLM(tiny_dense())):
+    for model in (decoder(None), torch.nn.Linear(2, 2), hf.CausalLM(tiny_dense())):
         with pytest.raises(ValueError, match="is dense"):
             routed_layers(model)

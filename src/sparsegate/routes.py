@@ -1,15 +1,18 @@
-"""Watching the routes that really run, in any model that `load` returns."""
+"""Watching the routes that really run, in a model of our own layers, of transformers' or of both."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 
 from sparsegate.layers import MoE
-from sparsegate.models import Decoder, LanguageModel
+from sparsegate.models import LanguageModel
 from sparsegate.models.running import module_of
+
+if TYPE_CHECKING:
+    from sparsegate.hf.hooks import Layer
 
 OnRoutes = Callable[[int, Tensor, Tensor, Tensor], None]
 
@@ -18,7 +21,7 @@ class RoutedLayer(NamedTuple):
     """An MoE layer that text goes through."""
 
     depth: int
-    """The number of its block in the model, from 0, with dense blocks counted."""
+    """The number of its block in the model, with dense blocks counted: the first number in its name, or 0."""
     num_experts: int
     experts: nn.Module
     """Its routed experts, called as `experts(x, expert_ids, weights)`."""
@@ -26,24 +29,29 @@ class RoutedLayer(NamedTuple):
     """Whether a weight of zero is how it says "no expert"."""
 
 
-def routed_layers(model: LanguageModel) -> list[RoutedLayer]:
+def routed_layers(model: LanguageModel | nn.Module) -> list[RoutedLayer]:
     """List the model's MoE layers, in order. There is at least one."""
-    if isinstance(model, Decoder):
-        blocks = enumerate(block.feed_forward for block in model.blocks)
-        found = [RoutedLayer(i, moe.config.num_experts, moe.experts) for i, moe in blocks if isinstance(moe, MoE)]
-        if not found:
-            raise ValueError("The model is dense, so it has no routes; give a Mixture-of-Experts model.")
-        return found
-    from sparsegate.hf.hooks import layers_of
+    module = model if isinstance(model, nn.Module) else module_of(model)
+    names = {each: name for name, each in module.named_modules()}
+    layers: Sequence[MoE | Layer] = [each for each in names if isinstance(each, MoE)]
+    if any(kind.__name__ == "PreTrainedModel" for each in names for kind in type(each).__mro__):
+        from sparsegate.hf.hooks import moe_layers
 
-    return [
-        RoutedLayer(layer.depth, layer.tape.num_experts, layer.block.experts, layer.skips_by_weight)
-        for layer in layers_of(module_of(model))
-    ]
+        layers = moe_layers(module)
+    if not layers:
+        raise ValueError("The model is dense, so it has no routes; give a Mixture-of-Experts model.")
+    found = []
+    for layer in layers:
+        experts, skips = (
+            (layer.experts, False) if isinstance(layer, MoE) else (layer.block.experts, layer.skips_by_weight)
+        )
+        depth = next((int(part) for part in names[experts].split(".") if part.isdecimal()), 0)
+        found.append(RoutedLayer(depth, layer.tape.num_experts, experts, skips))
+    return found
 
 
 @contextmanager
-def watch_routes(model: LanguageModel, on_routes: OnRoutes) -> Iterator[list[RoutedLayer]]:
+def watch_routes(model: LanguageModel | nn.Module, on_routes: OnRoutes) -> Iterator[list[RoutedLayer]]:
     """Call `on_routes(index, x, expert_ids, weights)` each time that an MoE layer is about to run its experts.
 
     `index` is the layer's place in the list that the block is given. `x` is [T, D], and the others are [T, K], where

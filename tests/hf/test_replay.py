@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -79,6 +81,22 @@ def test_a_changed_router_weighs_the_recorded_experts_and_learns(checkpointing):
     with hf.replay_routes(model, routes):
         loss = model(tokens(), labels=tokens()).loss
     loss.backward()
+    assert_near(gradients(model), gradients(reference))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_passes_with_one_backward_keep_their_own_routes_and_masks(reentrant):
+    model = tiny_model().train()
+    batches = [{"input_ids": tokens(seed=real), "attention_mask": padding(real=real)} for real in (3, 7)]
+    recorded = [record(model, **batch)[0] for batch in batches]
+    reference = copy.deepcopy(perturb_routers(model))
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    for each in (model, reference):
+        loss = 0
+        for batch, routes in zip(batches, recorded, strict=True):
+            with hf.replay_routes(each, routes):
+                loss = loss + each(**batch, labels=batch["input_ids"]).loss
+        (loss + each(tokens(3), labels=tokens(3)).loss).backward()
     assert_near(gradients(model), gradients(reference))
 
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from sparsegate.layers import Balancer, Balancing, Ledger, MoE, Routing, Tokens
+from sparsegate import functional
+from sparsegate.layers import Balancer, Balancing, Ledger, LinearRouter, MoE, Routing, Tokens
 from tests.layers.builders import balanced, batch, small, step, transparent
 
 LEFT, RIGHT = torch.tensor([[0.9, 0.1]] * 4).log(), torch.tensor([[0.1, 0.9]] * 4).log()
@@ -161,6 +162,57 @@ def test_a_layer_without_balancing_or_in_eval_mode_needs_no_balancer():
     for moe in (transparent(2, balance_loss=0.0), transparent(2).eval()):
         moe(LEFT).sum().backward()
         assert moe.router.weight.grad.any()
+
+
+@pytest.mark.parametrize("name", ["deepseek-v3", "olmoe", "shazeer"])
+def test_training_through_route_is_balanced_as_the_layer_is(name):
+    moe, (x, _) = small(name, shared_experts=0, activation="swiglu"), batch()
+    twin = copy.deepcopy(moe)
+
+    def by_hand(x):
+        moe.route(x)  # only looked at
+        ids, weights, *_ = moe.route(x)
+        return functional.experts(x.flatten(0, 1), ids, weights, moe.experts.up, moe.experts.down).view_as(x)
+
+    with torch.random.fork_rng():
+        actual = step(moe, x, forward=by_hand)
+    twin.route(x)
+    assert_close(actual, step(twin, x), rtol=1e-4, atol=1e-4)
+    assert_close(moe.state_dict(), twin.state_dict())
+    with pytest.raises(RuntimeError, match="not attached"):
+        by_hand(x).sum().backward()
+
+
+def test_training_through_the_logits_of_route_alone_is_refused():
+    moe = transparent(2)
+    with pytest.raises(RuntimeError, match=r"route\(\) alone"):
+        step(moe, LEFT, forward=lambda x: moe.route(x).logits)
+    assert step(moe, LEFT, forward=lambda x: moe(x) + moe.route(x).logits)[2][0]["tokens"] == 4
+    unbalanced = transparent(2, balance_loss=0.0)
+    unbalanced.route(LEFT).logits.sum().backward()
+    assert unbalanced.router.weight.grad.any()
+
+
+@pytest.mark.parametrize("width", [3, 6])
+@pytest.mark.parametrize("field", ["logits", "probs", "smooth_load", "observed"])
+def test_a_routing_with_columns_that_are_not_the_experts_is_refused(field, width):
+    class Odd(LinearRouter):
+        def forward(self, x, tokens, picks=None):
+            logits = self.logits(x)
+            odd = torch.ones(len(x), width) if field in ("logits", "probs") else torch.ones(width)
+            return Routing(*reversed(logits.topk(1)), logits)._replace(**{field: odd})
+
+    with pytest.raises(ValueError, match=f"Routing.{field} has shape .* each of the 4 experts"):
+        MoE(8, 4, 4, 1, router=Odd)(torch.randn(5, 8))
+
+
+def test_a_replica_of_data_parallel_is_refused_in_training():
+    moe = transparent(2)
+    balanced(moe)
+    replica = moe._replicate_for_data_parallel()
+    with pytest.raises(RuntimeError, match="DataParallel"):
+        replica(LEFT)
+    assert_close(replica.eval()(LEFT), moe(LEFT))
 
 
 def test_misuse_is_refused():

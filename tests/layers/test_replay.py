@@ -1,3 +1,9 @@
+import gc
+import itertools
+import weakref
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -55,6 +61,83 @@ def test_padded_routes_replay_packed_and_checkpointed(reentrant, backward_inside
     assert balancer.metrics()[0]["load"] == recorded[mask].flatten().bincount(minlength=300).tolist()
     assert moe.router.weight.grad.any()
     assert_close({name: weight.grad for name, weight in moe.named_parameters()}, expected, rtol=1e-4, atol=1e-4)
+
+
+def checkpointed(function, *kinds):
+    """The function inside a checkpoint for each of `kinds`, innermost first. True is the reentrant kind."""
+    for reentrant in kinds:
+        function = partial(checkpoint, function, use_reentrant=reentrant)
+    return function
+
+
+def random_routes(layers, length):
+    return Routes.from_ids(torch.rand(1, length, 16).topk(2).indices for _ in range(layers))
+
+
+@pytest.mark.parametrize("kinds", [(True,), (False,), *itertools.product((True, False), repeat=2)])
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_checkpointed_passes_keep_their_own_routes_in_any_order(kinds, seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(*(small("mixtral", balance_loss=0.0) for _ in range(2)))
+    x = batch(1, 6)[0]  # one input for all, so that only the pass tells its routes
+    passes = [random_routes(2, 6), None, random_routes(2, 6), random_routes(2, 6), None]
+    events = (torch.randperm(2 * len(passes)) // 2).tolist()  # each pass's forward, and then its backward
+
+    def gradients(kinds):
+        inner = [checkpointed(lambda x, moe=moe: (x + moe(x.tanh())).sin(), *kinds[:1]) for moe in model]
+        run = checkpointed(lambda x: inner[1](inner[0](x)), *kinds[1:])
+        losses, found = {}, []
+        for index in events:
+            is_forward = index not in losses
+            routes = passes[index if is_forward else index - 1]  # a backward pass may run in another's block
+            with replay_routes(model, routes) if routes else nullcontext():
+                if is_forward:
+                    losses[index] = run(x).square().sum()
+                else:
+                    model.zero_grad()
+                    losses[index].backward()
+                    found.append([weight.grad for weight in model.parameters()])
+        return found
+
+    assert_close(gradients(kinds), gradients(()))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_replay_blocks_may_lie_inside_a_checkpoint_and_outside_another(reentrant):
+    moe, x, routes = small("mixtral", balance_loss=0.0), batch(1, 6)[0], [random_routes(1, 6) for _ in range(3)]
+
+    def twice(x):
+        for each in routes[:2]:
+            with replay_routes(moe, each):
+                x = moe(x)
+        return x
+
+    def gradient(*kinds):
+        moe.zero_grad()
+        with replay_routes(moe, routes[2]):
+            y = checkpointed(moe, *kinds)(x)
+        loss = checkpointed(twice, *kinds)(y).square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return moe.experts.up.grad
+
+    assert_close(gradient(reentrant), gradient())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("ending", ["backward", "dropped", "no_grad"])
+def test_replayed_routes_are_let_go_with_their_pass(reentrant, ending):
+    moe, routes = small("mixtral", balance_loss=0.0), random_routes(1, 6)
+    track = weakref.ref(routes.layers[0])
+    with replay_routes(moe, routes), torch.set_grad_enabled(ending != "no_grad"):
+        y = checkpoint(moe, batch(1, 6)[0], use_reentrant=reentrant)
+    if ending == "backward":
+        y.sum().backward()
+    del y, routes
+    gc.collect(1)
+    assert track() is None
+    assert not moe.tape.running
 
 
 def test_cached_decoding_records_the_routes_of_the_full_pass():

@@ -1,5 +1,6 @@
 """Our balancing in place of transformers' auxiliary loss, for a plain loop and for `Trainer`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from transformers import TrainerCallback
 from sparsegate import layers
 from sparsegate.hf.hooks import Layer, readable_layers_of
 from sparsegate.hf.routers import routing_bias
-from sparsegate.layers import Balancing
+from sparsegate.layers import Balancing, MoE
+from sparsegate.layers.ledger import DATA_PARALLEL
 from sparsegate.layers.validation import validate
 
 _COEFFICIENT = "router_aux_loss_coef"
@@ -29,6 +31,7 @@ class Balancer(layers.Balancer):
 
     Each layer gets a balance loss of its own, without the padding that `attention_mask` marks. In a family with routing
     biases these move too, unless the router is frozen or the model has adapters, whose files could not hold them.
+    A `sparsegate.MoE` in the model is served too, by its own settings.
 
     Args:
         group: The ranks that share a batch. The default is all of them, if torch.distributed is initialised.
@@ -38,12 +41,13 @@ class Balancer(layers.Balancer):
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         group: dist.ProcessGroup | None = None,
         **settings: Any,
     ) -> None:
-        self._adapters = readable_layers_of(model, "balance")
+        found = _layers_to_balance(model, settings)
+        self._adapters = [layer for layer in found if isinstance(layer, Layer)]
         for layer, each in zip(self._adapters, _settings_by_layer(model, self._adapters, settings), strict=True):
             layer.balance(each)
         self._ledgers = [layer.ledger for layer in self._adapters]
@@ -51,8 +55,7 @@ class Balancer(layers.Balancer):
         for owner in self._owners:
             owner.setdefault(f"_own_{_COEFFICIENT}", owner[_COEFFICIENT])
             owner[_COEFFICIENT] = 0.0
-        optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper runs no step hooks
-        super().__init__(model, optimizer, group=group, layers=self._adapters)
+        super().__init__(model, optimizer, group=group, layers=found)
 
     def close(self) -> None:
         """Let go of the optimiser, and give the model its own auxiliary loss back."""
@@ -62,6 +65,15 @@ class Balancer(layers.Balancer):
                 layer.balance(None)
             for owner in self._owners:
                 owner[_COEFFICIENT] = owner.pop(f"_own_{_COEFFICIENT}")
+
+
+def _layers_to_balance(model: nn.Module, settings: dict[str, Any]) -> list[MoE | Layer]:
+    found = readable_layers_of(model, "balance")
+    validate(Balancing, settings)
+    if settings and not any(isinstance(layer, Layer) for layer in found):
+        name = next(iter(settings))
+        raise ValueError(f"{name} would not apply, as a sparsegate.MoE has its own settings; build it with {name}=.")
+    return found
 
 
 def _settings_by_layer(model: nn.Module, adapters: list[Layer], given: dict[str, Any]) -> list[Balancing]:
@@ -84,8 +96,9 @@ def _settings_by_layer(model: nn.Module, adapters: list[Layer], given: dict[str,
 
 def balance(trainer: Any, **settings: Any) -> "TrainerBalancer":
     """Make a `transformers.Trainer` train with a `Balancer`, which takes these settings."""
-    readable_layers_of(trainer.model, "balance")
-    validate(Balancing, settings)
+    _layers_to_balance(trainer.model, settings)
+    if trainer.args.n_gpu > 1:
+        raise ValueError(f"The Trainer would run on {trainer.args.n_gpu} GPUs from one process. {DATA_PARALLEL}")
     trainer.remove_callback(TrainerBalancer)
     callback = TrainerBalancer(trainer, settings)
     trainer.add_callback(callback)
@@ -110,8 +123,8 @@ class TrainerBalancer(TrainerCallback):  # type: ignore[misc]
 
         def backward(loss: Tensor, **options: Any) -> None:
             # By now the loss is this batch's share of the step, however the trainer scaled it.
-            batches = self._trainer.current_gradient_accumulation_steps
-            type(accelerator).backward(accelerator, balancer.attach(loss * batches) / batches, **options)
+            share = 1 / self._trainer.current_gradient_accumulation_steps
+            type(accelerator).backward(accelerator, balancer.attach(loss, scaled_by=share), **options)
 
         accelerator.backward = backward  # no callback comes between a trainer's loss and its backward pass
 

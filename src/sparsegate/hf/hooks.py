@@ -8,14 +8,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sparsegate.hf.anatomy import Block, find_blocks, pretrained, probing
+from sparsegate.hf.anatomy import Block, find_blocks, is_experts, pretrained, probing
 from sparsegate.hf.routers import Formula, expert_scales, read_formula, routing_bias
-from sparsegate.layers import Balancing, Ledger, Routing, Tape, Tokens, Totals
+from sparsegate.layers import Balancing, Ledger, MoE, Routing, Tape, Tokens, Totals
+from sparsegate.layers.recomputation import PassLocal
 
 _LAYERS = "_sparsegate_layers"
 
@@ -59,7 +58,7 @@ class Layer:
 
     def __init__(self, block: Block, router_calls: list[Call], experts_calls: list[Call]) -> None:
         """The calls are those of one trial pass."""
-        self.block, self.layout = block, Layout(0, 0, None)
+        self.block, self.layout = block, PassLocal(Layout(0, 0, None))
         self.calls = len(experts_calls)  # a looped model runs its layers several times
         _, expert_ids, weights = experts_calls[0].args
         self.tape = Tape(len(block.experts.down_proj), expert_ids.shape[1])
@@ -73,11 +72,6 @@ class Layer:
             if isinstance(output, tuple) and len(output) == 3 and output[1] is weights and output[2] is expert_ids:
                 self.formula = read_formula(block.router, args, self.tape.num_experts)
                 block.router.register_forward_hook(self._after_router)
-
-    @property
-    def depth(self) -> int:
-        """The number of the decoder layer that holds it: the first number in its name."""
-        return next((int(part) for part in self.block.name.split(".") if part.isdecimal()), 0)
 
     @property
     def skips_by_weight(self) -> bool:
@@ -95,19 +89,15 @@ class Layer:
         if bias is not None and self.ledger.settings.bias_rate:
             totals.move_bias(bias, self.ledger.settings.bias_rate)
 
-    def after_checkpoint(self, _: nn.Module, __: Any, output: Any) -> None:
-        """Have a repeated pass see its own mask, though other passes have run since."""
-        hidden = output[0] if isinstance(output, tuple) else output
-        if self.is_balanced and not torch.compiler.is_compiling() and hidden.requires_grad:
-            layout = self.layout
-            hidden.register_hook(lambda _: setattr(self, "layout", layout))
-
     def _after_router(self, router: nn.Module, args: tuple[Any, ...], output: tuple[Tensor, ...]) -> Any:
-        learning = self._is_learning(args[0])
-        if self.formula is None or not (learning or self.tape.running):
+        if self.formula is None or not (self.is_balanced or self.tape.running):
+            return None
+        layout = self.layout.get()  # without gradients too, since reentrant checkpointing repeats such a pass
+        learning = self.is_balanced and any(self.ledger.follows(each, args[0]) for each in (router, self.block.module))
+        if not (learning or self.tape.running):
             return None
         first, weights, expert_ids = output
-        tokens = self.layout.tokens(first)
+        tokens = layout.tokens(first)
         if self.tape.running and (replayed := self.tape.read(tokens, first.device)):
             expert_ids = replayed.picks.clamp(max=self.tape.num_experts - 1)
             weights = self.formula.weights(first, expert_ids, expert_scales(router)).to(weights.dtype)
@@ -124,12 +114,7 @@ class Layer:
             expert_ids, weights = args[1:]
             if self.skips_by_weight:
                 expert_ids = expert_ids.where(weights != 0, self.tape.num_experts)
-            self.tape.write(Routing(expert_ids, weights), self.layout.tokens(expert_ids))
-
-    def _is_learning(self, hidden: Tensor) -> bool:
-        if not (self.is_balanced and self.block.module.training and torch.is_grad_enabled()):
-            return False
-        return hidden.requires_grad or any(weight.requires_grad for weight in self.block.module.parameters())
+            self.tape.write(Routing(expert_ids, weights), self.layout.get().tokens(expert_ids))
 
 
 def layers_of(model: nn.Module) -> list[Layer]:
@@ -140,10 +125,19 @@ def layers_of(model: nn.Module) -> list[Layer]:
     return vars(core)[_LAYERS]
 
 
-def readable_layers_of(model: nn.Module, purpose: str) -> list[Layer]:
-    layers = layers_of(model)
+def moe_layers(model: nn.Module) -> list[MoE | Layer]:
+    """Our own layers and the adapters of transformers', in the order of the model's modules. There is at least one."""
+    modules = list(model.modules())
+    found: dict[nn.Module, MoE | Layer] = {each: each for each in modules if isinstance(each, MoE)}
+    if not found or any(map(is_experts, modules)):
+        found |= {layer.block.experts: layer for layer in layers_of(model)}
+    return [found[each] for each in modules if each in found]
+
+
+def readable_layers_of(model: nn.Module, purpose: str) -> list[MoE | Layer]:
+    layers = moe_layers(model)
     for layer in layers:
-        if layer.formula is None:
+        if isinstance(layer, Layer) and layer.formula is None:
             raise ValueError(
                 f"Cannot {purpose} {type(pretrained(model)).__name__}: the router of {layer.block.name} cannot be read "
                 "exactly. That needs routing weights that are the chosen experts' softmax or sigmoid scores, scaled or "
@@ -164,12 +158,9 @@ def _install(core: Any) -> list[Layer]:
     if not layers:
         raise ValueError(f"Text reaches none of the MoE layers of {type(core).__name__}; use a language model.")
     # The inner models, because PEFT bypasses the hooks of the outermost.
-    decoders = _around(core, layers[0].block, PreTrainedModel) or [core]
+    decoders = _models_around(core, layers[0].block) or [core]
     for decoder in decoders:
         decoder.register_forward_pre_hook(partial(_before_decoder, layers, decoder is decoders[-1]), with_kwargs=True)
-    for layer in layers:
-        for checkpointed in _around(core, layer.block, GradientCheckpointingLayer)[:1]:
-            checkpointed.register_forward_hook(layer.after_checkpoint)
     return layers
 
 
@@ -183,17 +174,17 @@ def _before_decoder(
     if inputs is not None:  # or else the decoder will say what is missing
         layout = Layout(inputs.shape[0], inputs.shape[1], args[1] if len(args) > 1 else kwargs.get("attention_mask"))
         for layer in layers:
-            layer.layout = layout
+            layer.layout.set(layout)
 
 
 def _note(calls: list[Call], _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
     calls.append(Call(args, output))
 
 
-def _around(core: nn.Module, block: Block, kind: type) -> list[nn.Module]:
-    """The modules of a kind that hold the block's experts, from the innermost outwards."""
+def _models_around(core: nn.Module, block: Block) -> list[nn.Module]:
+    """The transformers models that hold the block's experts, from the innermost outwards."""
     name, found = block.name, []
     while name := name.rpartition(".")[0]:
-        if isinstance(module := core.get_submodule(name), kind):
+        if isinstance(module := core.get_submodule(name), PreTrainedModel):
             found.append(module)
     return found

@@ -1,12 +1,16 @@
 """The link between a training loop and the balancing of its MoE layers."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from sparsegate.layers.accumulation import Accumulation, MicroBatch
 from sparsegate.layers.eagerness import eager
 from sparsegate.layers.ledger import Ledger, Link, Totals
 from sparsegate.layers.moe import MoE
@@ -33,7 +37,7 @@ class Balancer:
 
     Args:
         model: Any module that is, or contains, `MoE` layers.
-        optimizer: The optimiser whose steps end a batch. If there are several, any one of them.
+        optimizer: The optimiser whose steps end a batch, or a list of them, wrapped by a framework or not.
         group: The ranks that share a batch. The default is all of them, if torch.distributed is initialised.
         layers: The layers to serve, in place of the model's `MoE` layers.
     """
@@ -41,7 +45,7 @@ class Balancer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
         group: dist.ProcessGroup | None = None,
         layers: Iterable[Balanced] | None = None,
@@ -56,28 +60,40 @@ class Balancer:
         for layer in self.layers:
             layer.ledger.link = self._link
             layer.ledger.forget(torch.tensor(True))
-        self._parameters = sorted((p for each in optimizer.param_groups for p in each["params"]), key=Tensor.numel)
+        optimizers = list(map(_unwrapped, optimizer if isinstance(optimizer, Sequence) else [optimizer]))
+        weights = (weight for each in optimizers for part in each.param_groups for weight in part["params"])
+        self._parameters = sorted(weights, key=Tensor.numel)
+        self._accumulation = Accumulation()
+        self._stepped: Optimizer | None = None  # the optimiser that ended the batch, until the next one begins
         self._witness: tuple[Tensor, Tensor] | None = None
         self._last: list[Totals] = []
         self._backward_id: int | None = None
         # After the step rather than before it, because an optimiser that takes a closure runs backward inside.
-        self._hook = optimizer.register_step_post_hook(self._end_step)
+        self._hooks = [each.register_step_post_hook(self._end_step) for each in optimizers]
 
     @eager
-    def attach(self, loss: Tensor) -> Tensor:
+    def attach(self, loss: Tensor, *, scaled_by: float | Tensor | None = None) -> Tensor:
         """Give back the same value, whose backward pass also applies the auxiliary losses.
 
         Whatever multiplies the result multiplies them too, so scale after attaching: `attach(loss) / micro_batches`.
+        A step of several backward passes stops with an error if its losses may have been divided beforehand.
+
+        Args:
+            scaled_by: The factor that the loss already holds, such as 1 / micro_batches, for them to take as well.
         """
         if loss.numel() != 1:
             raise ValueError(f"loss has shape {list(loss.shape)}; attach one number, such as loss.mean().")
+        if isinstance(scaled_by, int | float) and not 0 <= scaled_by < math.inf:
+            raise ValueError(f"scaled_by={scaled_by} is no share of a step; give a factor such as 1 / micro_batches.")
         if any(layer.ledger.link is not self._link for layer in self.layers):
             raise RuntimeError("This Balancer was closed, or replaced by a later one; attach the loss to that one.")
         if not loss.requires_grad:
             return loss
+        micro_batch = MicroBatch(loss, is_known=scaled_by is not None or not any(map(_may_have_loss, self.layers)))
         attached = loss.clone()
-        attached.register_hook(self._begin_backward)
-        return attached
+        followed = micro_batch.follow(attached)
+        attached.register_hook(partial(self._begin_backward, micro_batch, 1 if scaled_by is None else scaled_by))
+        return followed
 
     def metrics(self) -> list[dict[str, Any]]:
         """One dict of plain numbers per layer, for the last optimiser step on all ranks. Empty before the first.
@@ -93,36 +109,48 @@ class Balancer:
 
     def close(self) -> None:
         """Let go of the optimiser and the layers."""
-        self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
         for layer in self.layers:
             if layer.ledger.link is self._link:
                 layer.ledger.link = None
 
-    def _begin_backward(self, grad: Tensor) -> None:
+    def _begin_backward(self, micro_batch: MicroBatch, scaled_by: float | Tensor, grad: Tensor) -> None:
+        scale = (grad * scaled_by).detach().reshape(())
         earlier, self._backward_id = self._backward_id, torch._C._current_graph_task_id()
-        if earlier == self._backward_id and self._link.scale != grad:
+        if earlier == self._backward_id and self._link.scale != scale:
             raise RuntimeError(
                 "One backward pass reached two attached losses with different factors, and the auxiliary losses can "
                 "take only one. Attach their sum: balancer.attach(a * first + b * second).backward()."
             )
-        if self._witness is not None:
-            # Gradients cleared without a step, as when AMP skips one, take their counts with them.
-            parameter, had_gradient = self._witness
-            cleared = torch.tensor(True) if parameter.grad is None else had_gradient & ~_has_gradient(parameter.grad)
+        cleared = self._gradients_were_cleared()
+        if cleared is not None:  # without a step, as when AMP skips one
             for layer in self.layers:
                 layer.ledger.forget(cleared)
-        self._link.scale = grad.detach().reshape(())
+        if earlier != self._backward_id:
+            self._accumulation.add(micro_batch, cleared)
+        self._link.scale, self._stepped = scale, None
         torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+
+    def _gradients_were_cleared(self) -> Tensor | None:
+        """A boolean scalar, on the device. None if the step has made none yet."""
+        if self._witness is None:
+            return None
+        parameter, had_gradient = self._witness
+        return torch.tensor(True) if parameter.grad is None else had_gradient & ~_has_gradient(parameter.grad)
 
     def _end_backward(self) -> None:
         self._link.scale = None
         self._witness = next(((p, _has_gradient(p.grad)) for p in self._parameters if p.grad is not None), None)
 
     @torch.no_grad()
-    def _end_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _end_step(self, optimizer: Optimizer, *_: Any) -> None:
         if any(layer.ledger.link is not self._link for layer in self.layers):
             return
+        if self._stepped not in (None, optimizer):  # another optimiser has ended this batch
+            return
         self._witness = self._link.scale = None
+        self._accumulation, self._stepped = Accumulation(), optimizer
         own = [layer.ledger.take(self._parameters[0].device) for layer in self.layers]
         if getattr(optimizer, "found_inf", False):  # how GradScaler tells a fused optimiser to skip the step
             return
@@ -134,6 +162,20 @@ class Balancer:
 
     def _sum_over_ranks(self, parts: list[Tensor]) -> tuple[Tensor, ...]:
         return self._link.sum_over_ranks(torch.cat(parts)).split([part.shape[0] for part in parts])
+
+
+def _unwrapped(optimizer: Any) -> Optimizer:
+    """The wrappers of Accelerate, Lightning and DeepSpeed run no step hooks, but the optimiser inside them does."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer, or a list of them.")
+    return optimizer
+
+
+def _may_have_loss(layer: Balanced) -> bool:
+    """A router that is not one of ours may bring a loss of its own."""
+    return bool(layer.ledger.settings.coefficients) or not isinstance(layer, MoE) or layer.config.router == "custom"
 
 
 def _has_gradient(grad: Tensor) -> Tensor:

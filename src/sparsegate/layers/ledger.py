@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsegate.functional import losses
 from sparsegate.layers.config import LOSSES, Balancing
@@ -113,6 +113,8 @@ class Ledger:
         settings, nobody, mask = self.settings, self.num_experts, tokens.mask
         picks = _real(routing.before_drops(), mask, nobody)
         zero = routing.weights.new_zeros((), dtype=torch.float32)
+        _check_width("smooth_load", routing.smooth_load, nobody)
+        _check_width("observed", routing.observed, nobody)
         values, price, votes = self._losses(routing, picks, tokens)
         loss = zero if routing.loss is None else routing.loss
         for name, value in values.items():
@@ -131,9 +133,26 @@ class Ledger:
             counts = torch.cat([losses.expert_counts(picks, nobody), torch.stack([dropped, real - routed, real])])
             means = torch.cat([gauges, observed])
 
-        stateful = routing.loss is not None or routing.observed is not None
-        required = bool(settings.coefficients) or settings.bias_rate > 0 or stateful
-        return _Tap.apply(routing.weights, loss, price, self._key, counts, means, votes, required)
+        return _Tap.apply(routing.weights, loss, price, self._key, counts, means, votes, self._is_required(routing))
+
+    def follows(self, layer: nn.Module, x: Tensor) -> bool:
+        """Whether a pass of the router's layer is to be tracked: one in training, that backward will come through."""
+        if not (layer.training and torch.is_grad_enabled()):
+            return False
+        if getattr(layer, "_is_replica", False) and self.link is not None:
+            raise RuntimeError(DATA_PARALLEL)
+        return x.requires_grad or any(weight.requires_grad for weight in layer.parameters())
+
+    def guard_scores(self, routing: Routing) -> None:
+        """Refuse a backward pass that trains the router through its scores, if no pass of the step is balanced."""
+
+        def check() -> None:
+            if self._pending is None:
+                raise RuntimeError(_SCORES_ALONE)
+
+        for scores in (routing.logits, routing.probs):
+            if scores is not None and scores.requires_grad and self._is_required(routing):
+                scores.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(check))
 
     def take(self, device: torch.device) -> Totals:
         """The totals of the passes since the last call, on `device`."""
@@ -151,6 +170,11 @@ class Ledger:
         if self._votes is not None:
             self._votes = cleared(self._votes)
 
+    def _is_required(self, routing: Routing) -> bool:
+        """Whether training would go wrong without a Balancer."""
+        stateful = routing.loss is not None or routing.observed is not None
+        return bool(self.settings.coefficients) or self.settings.bias_rate > 0 or stateful
+
     def _nothing(self, device: torch.device) -> Totals:
         counts = torch.zeros(self.num_experts + 3, dtype=torch.int64, device=device)
         return Totals(counts, counts.new_zeros(len(_GAUGES) + self.num_experts, dtype=torch.float32))
@@ -167,10 +191,12 @@ class Ledger:
         values, price, votes = {}, None, None
         if settings.balance_loss or settings.device_loss:
             probs, ids = routing.probabilities(), picks
+            _check_width("logits" if routing.probs is None else "probs", probs, nobody)
             if settings.balance_counts == "first":
                 ids = picks[:, :1]
             elif settings.balance_counts == "top":
-                ids = _real(top_indices(routing.require("logits"), picks.shape[1]), mask, nobody)
+                _check_width("logits", logits := routing.require("logits"), nobody)
+                ids = _real(top_indices(logits, picks.shape[1]), mask, nobody)
             shape = (tokens.sequences, tokens.length)
             batch = probs.unflatten(0, shape), ids.unflatten(0, shape)
             flags = None if mask is None else mask.view(shape)
@@ -216,12 +242,29 @@ _ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary
 
 _NO_BALANCER = (
     "This MoE layer has balancing configured but is training without a Balancer, so none of it would apply. Create "
-    "balancer = sparsegate.Balancer(model, optimizer), and call balancer.attach(loss).backward()."
+    "balancer = sparsegate.Balancer(model, optimizer), and call balancer.attach(loss).backward(). "
+    "Under a transformers Trainer, call sparsegate.hf.balance(trainer)."
+)
+_SCORES_ALONE = (
+    "This MoE layer is training through the logits or probs of route() alone, so its configured balancing would not "
+    "apply. Use the routing's weights in the loss too, or build the layer with balance_loss=0 and z_loss=0."
+)
+DATA_PARALLEL = (
+    "Under nn.DataParallel each replica would add the auxiliary losses in full. Start one process for each device, "
+    "as torchrun does, or show this one a single device with CUDA_VISIBLE_DEVICES."
 )
 _NO_ATTACH = (
     "backward() reached an MoE layer from a loss that was not attached, so its balancing would not apply. "
     "Call balancer.attach(loss).backward() instead of loss.backward()."
 )
+
+
+def _check_width(field: str, values: Tensor | None, num_experts: int) -> None:
+    if values is not None and values.shape[-1:] != (num_experts,):
+        raise ValueError(
+            f"Routing.{field} has shape {list(values.shape)}, but balancing needs one column for each of the "
+            f"{num_experts} experts; return only theirs, or switch that loss off and return your own as Routing.loss."
+        )
 
 
 def _real(ids: Tensor, mask: Tensor | None, nobody: int) -> Tensor:

@@ -109,17 +109,25 @@ class MoE(nn.Module):
             routing = self._route(rows, tokens)
             if self.tape.running:
                 self.tape.write(routing, tokens)
-            weights = self.ledger.track(routing, tokens) if self._is_learning(rows) else routing.weights
+            weights = self.ledger.track(routing, tokens) if self.ledger.follows(self, rows) else routing.weights
         shared = None if self.shared is None else self._run_shared
         return self.dispatch.run(self.experts, rows, routing.expert_ids, weights, routing.max_rows, shared).reshape(
             x.shape
         )
 
     def route(self, x: Tensor, mask: Tensor | None = None, token_ids: Tensor | None = None) -> Routing:
-        """The routing that `forward` would use, with the tokens flattened to T rows. Nothing is counted or recorded."""
+        """The routing that `forward` would use, with the tokens flattened to T rows. It is not recorded.
+
+        In training it is balanced and counted as a pass of the layer, if backward comes through its weights.
+        """
         rows, tokens = self._flatten(x, mask, token_ids)
         with _without_autocast(x.device):
-            return self._route(rows, tokens)
+            routing = self._route(rows, tokens)
+            if not self.ledger.follows(self, rows):
+                return routing
+            if not torch.compiler.is_compiling():
+                self.ledger.guard_scores(routing)
+            return routing._replace(weights=self.ledger.track(routing, tokens))
 
     def expert_outputs(self, x: Tensor) -> Tensor:
         """Every routed expert's own output, [..., E, D], as `functional.competitive_loss` needs."""
@@ -175,12 +183,6 @@ class MoE(nn.Module):
             return ids, torch.ones_like(ids, dtype=torch.float32)
         with _without_autocast(rows.device):
             return ids, project(self.router, widen(rows), self.shared_gate).sigmoid()
-
-    def _is_learning(self, rows: Tensor) -> bool:
-        """Whether this is a training pass that a backward pass will come through."""
-        if not (self.training and torch.is_grad_enabled()):
-            return False
-        return rows.requires_grad or any(weight.requires_grad for weight in self.parameters())
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -50,7 +50,9 @@ def record_routes(model: nn.Module, *, tapes: Iterable[Tape] | None = None) -> I
         model: Any module that is, or contains, `MoE` layers.
         tapes: The tapes to record on, in place of those of the model's `MoE` layers.
     """
-    tapes = _idle_tapes(model, tapes, "recording")
+    tapes = _tapes(model, tapes)
+    if any(tape.recording is not None for tape in tapes):
+        raise RuntimeError("The model is already recording routes; end that block before starting another.")
     routes = Routes()
     recordings: list[list[Track]] = [[] for _ in tapes]
     for tape, recording in zip(tapes, recordings, strict=True):
@@ -69,15 +71,17 @@ def record_routes(model: nn.Module, *, tapes: Iterable[Tape] | None = None) -> I
 def replay_routes(model: nn.Module, routes: Routes, *, tapes: Iterable[Tape] | None = None) -> Iterator[None]:
     """Make each pass in the block use the recorded experts. The router still weighs them, and so still learns.
 
-    A pass must hold the recorded real tokens in the same order, padded or packed in any way. Under activation
-    checkpointing, run its backward before any other pass of the model.
+    A pass must hold the recorded real tokens in the same order, padded or packed in any way. Its backward pass may
+    come at any time, under activation checkpointing too.
 
     Args:
         model: Any module that is, or contains, `MoE` layers.
         routes: From `record_routes` or `Routes.from_ids`.
         tapes: The tapes to play on, in place of those of the model's `MoE` layers.
     """
-    tapes = _idle_tapes(model, tapes, "playing")
+    tapes = _tapes(model, tapes)
+    if any(tape.replaying.current is not None for tape in tapes):
+        raise RuntimeError("The model is already replaying routes; end that block before starting another.")
     if len(routes.layers) != len(tapes):
         raise ValueError(
             f"The routes are for {len(routes.layers)} layers, but the model has {len(tapes)}; "
@@ -86,20 +90,18 @@ def replay_routes(model: nn.Module, routes: Routes, *, tapes: Iterable[Tape] | N
     for tape, track in zip(tapes, routes.layers, strict=True):
         tape.check(track)
     for tape, track in zip(tapes, routes.layers, strict=True):
-        tape.playing = track
+        tape.replaying.set(track)
     try:
         yield
     finally:
         for tape in tapes:
-            tape.playing = None
+            tape.replaying.set(None)
 
 
-def _idle_tapes(model: nn.Module, given: Iterable[Tape] | None, role: str) -> list[Tape]:
+def _tapes(model: nn.Module, given: Iterable[Tape] | None) -> list[Tape]:
     tapes = list([m.tape for m in model.modules() if isinstance(m, MoE)] if given is None else given)
     if not tapes:
         raise ValueError(f"{type(model).__name__} holds no sparsegate.MoE layer; pass the model that holds them.")
-    if any(getattr(tape, role) is not None for tape in tapes):
-        raise RuntimeError(f"The model is already {role} routes; end that block before starting another.")
     return tapes
 
 

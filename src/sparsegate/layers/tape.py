@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegate.layers.eagerness import eager
+from sparsegate.layers.recomputation import PassLocal
 from sparsegate.layers.routing import Routing, Tokens
 
 
@@ -38,7 +39,7 @@ class Tape:
     """Records and replays the routes of one router, ours or another library's.
 
     While `running`, the layer calls `read` before it chooses experts and `write` after. A pass that activation
-    checkpointing repeats is not recorded again, and is given the routes that the latest ordinary pass was given.
+    checkpointing repeats is not recorded again, and is given the routes that the original pass was given.
 
     Args:
         abstains: whether the router itself may pick "no expert" for a real token.
@@ -49,8 +50,7 @@ class Tape:
         self.choices = choices
         self.abstains = abstains
         self.recording: list[Track] | None = None
-        self.playing: Track | None = None
-        self._played: Track | None = None
+        self.replaying = PassLocal[Track | None](None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.num_experts, self.choices, self.abstains)  # nothing would ever stop a copy
@@ -58,8 +58,7 @@ class Tape:
     @property
     def running(self) -> bool:
         """Whether `read` or `write` has anything to do. Compiled code leaves its graph for both."""
-        lingers = self._played is not None and not torch.compiler.is_compiling()
-        return self.recording is not None or self.playing is not None or lingers
+        return self.recording is not None or self.replaying.current is not None or self.replaying.has_pending_passes
 
     def check(self, track: Track) -> None:
         """Refuse routes that this router could not have chosen."""
@@ -79,9 +78,7 @@ class Tape:
     @eager
     def read(self, tokens: Tokens, device: torch.device) -> Replayed | None:
         """The routes to replay, if any. The n-th real token gets those of the n-th real token that was recorded."""
-        if not _in_backward():
-            self._played = self.playing
-        track = self._played
+        track = self.replaying.get()
         if track is None:
             return None
         real = _flags(tokens, device).flatten()

@@ -117,5 +117,5 @@ class TrainStep:
     def _backward(self, batch: Batch, share: float) -> Tensor:
         with self.autocast():
             loss = self.model.loss(*batch.to(self._device))
-        ((self.balancer.attach(loss) if self.balancer else loss) * share).backward()
+        ((self.balancer.attach(loss, scaled_by=1) if self.balancer else loss) * share).backward()
         return loss.detach().float() * share

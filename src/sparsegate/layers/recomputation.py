@@ -1,0 +1,83 @@
+"""Values that belong to a forward pass, and that activation checkpointing must find again when it repeats the pass."""
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+Value = TypeVar("Value")
+
+
+class _Read(NamedTuple):
+    position: int
+    """The sequence number of the next autograd node at the time."""
+    value: Any
+    owner: weakref.ref[Any]
+
+
+class PassLocal(Generic[Value]):
+    """A variable that a repeated pass reads as the original pass did, whatever was set and run in between.
+
+    A read under checkpointing is kept for as long as that checkpoint lives in the autograd graph. Autograd numbers its
+    nodes as it makes them, so the node that asks for a repetition tells which read was its own.
+    """
+
+    def __init__(self, default: Value) -> None:
+        self.current = self._default = default
+        self._set_during: object = None
+        self._reads: dict[int, _Read] = {}  # by the id of their owner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._default,)  # a copy has no passes of its own
+
+    @property
+    def has_pending_passes(self) -> bool:
+        return bool(self._reads)
+
+    def set(self, value: Value) -> None:
+        self.current = value
+        self._set_during = None if torch.compiler.is_compiling() else _backward_position()
+
+    def get(self) -> Value:
+        if torch.compiler.is_compiling():  # a compiled graph repeats itself without Python
+            return self.current
+        position = _backward_position()
+        value = self.current if position in (None, self._set_during) else self._original()
+        for owner in _checkpoints():
+            self._keep(owner, value)
+        return value
+
+    def _keep(self, owner: object, value: Value) -> None:
+        key, reads = id(owner), self._reads
+        reads[key] = _Read(
+            torch._C._autograd._get_sequence_nr(), value, weakref.ref(owner, lambda _: reads.pop(key, None))
+        )
+
+    def _original(self) -> Value:
+        node = torch._C._current_autograd_node()
+        if own := self._reads.get(id(node)):  # reentrant checkpointing has one node, made before its pass
+            return own.value
+        earlier = [read for read in list(self._reads.values()) if read.position <= node._sequence_nr()]
+        return max(earlier, key=lambda read: read.position).value if earlier else self._default
+
+
+def _backward_position() -> tuple[int, int] | None:
+    """The backward pass and the node that this thread is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+def _checkpoints() -> Iterator[object]:
+    """For each checkpoint around the caller, an object that the autograd graph holds until it is done with it."""
+    if hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        yield hooks[1]
+    # A reentrant checkpoint is an autograd Function, and only the stack shows that one is running.
+    frame = None if torch.is_grad_enabled() else inspect.currentframe()
+    while frame is not None:
+        is_forward = frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",)
+        if is_forward and isinstance(ctx := frame.f_locals["ctx"], FunctionCtx):
+            yield ctx
+        frame = frame.f_back
