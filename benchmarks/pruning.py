@@ -7,9 +7,9 @@ import torch
 
 import sparsegate as sg
 from benchmarks.backend import GRANITE
+from sparsegate.checkpoints import Source
 from sparsegate.surgery.cutting import plan_cut
 from sparsegate.surgery.saliency import CRITERIA, best, mean_loss, measure, sample
-from sparsegate.surgery.sources import Source
 from sparsegate.training.evaluation import read_windows
 
 
@@ -34,6 +34,6 @@ def run(options):
             saliencies[f"random {seed}"] = torch.rand(usage.visits.shape, generator=torch.Generator().manual_seed(seed))
         for name, saliency in saliencies.items():
             with tempfile.TemporaryDirectory() as folder:
-                cut.draft(best(saliency, cut.keep, cut.groups)).write(Path(folder), lambda done, total: None)
+                cut.apply(best(saliency, cut.keep, cut.groups)).write(Path(folder), lambda done, total: None)
                 print(f"  {name:<14}{mean_loss(sg.load(folder), held_out):.3f}", flush=True)
         print(f"  {int((usage.visits == 0).sum())} of {usage.visits.numel()} experts were never visited", flush=True)

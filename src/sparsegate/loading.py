@@ -6,7 +6,7 @@ from os import PathLike, fspath
 
 import torch
 
-from sparsegate.checkpoints import Checkpoint, UnsupportedError
+from sparsegate.checkpoints import Checkpoint, Source, UnsupportedError
 from sparsegate.checkpoints.precision import Precision, float_dtype
 from sparsegate.models import LanguageModel
 from sparsegate.models.running import choose_device
@@ -34,12 +34,11 @@ def load(
         prefer_transformers: give an `hf.CausalLM` for any checkpoint of transformers.
     """
     name, precision = fspath(folder_or_hub_id), Precision(float_dtype(dtype), quantize, choose_device(device))
-    try:
-        checkpoint = Checkpoint(name)
-        if checkpoint.is_ours or not prefer_transformers:
-            return checkpoint.load(precision)
-    except UnsupportedError as error:
-        if not prefer_transformers:
+    source = Source(name)
+    if source.is_ours or not prefer_transformers:
+        try:
+            return Checkpoint(source).load(precision)
+        except UnsupportedError as error:
             log.info("%s runs in transformers, because %s.", name, error)
     return _load_in_transformers(name, precision)
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -9,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 import sparsegate as sg
 from sparsegate import hf
-from sparsegate.checkpoints import Checkpoint, UnsupportedError, families, hub
+from sparsegate.checkpoints import Checkpoint, Source, UnsupportedError, families
 from sparsegate.kernels.cpu import isa
 from sparsegate.models import Decoder
-from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config, their_model
+from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config, our_model, their_model
 
 
 @pytest.fixture
@@ -104,7 +105,7 @@ def test_fields_that_change_no_logit_keep_a_model_on_our_decoder(family, tmp_pat
 def test_a_weight_with_no_place_is_not_ignored(mixtral):
     edit_weights(mixtral, lambda weights: weights.update({"model.layers.0.self_attn.sinks": torch.ones(4)}))
     with pytest.raises(UnsupportedError, match="sinks"):
-        Checkpoint(str(mixtral)).forms(None)
+        Checkpoint(Source(str(mixtral))).weights()
 
 
 @pytest.mark.parametrize("scale", [1, 2])
@@ -132,6 +133,19 @@ def test_changing_a_loaded_model_leaves_its_files(mixtral):
     before = (mixtral / "model.safetensors").read_bytes()
     sg.load(mixtral).embedding.detach().zero_()
     assert (mixtral / "model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("in_transformers", [False, True])
+@pytest.mark.parametrize("ours", [False, True])
+def test_copying_over_a_loaded_models_file_leaves_the_model(ours, in_transformers, tmp_path):
+    for name in ("live", "other"):
+        our_model().save(tmp_path / name) if ours else their_model("granitemoe").save_pretrained(tmp_path / name)
+    model = sg.load(tmp_path / "live", prefer_transformers=in_transformers)
+    before = model(IDS)
+    shutil.copyfile(tmp_path / "other/model.safetensors", tmp_path / "live/model.safetensors")
+    assert torch.equal(model(IDS), before)
+    (tmp_path / "live/model.safetensors").write_bytes(b"")
+    assert torch.equal(model(IDS), before)
 
 
 def test_loading_imports_neither_transformers_nor_the_compiler(mixtral):
@@ -165,7 +179,7 @@ def test_damage_is_named(mixtral):
 def test_a_model_past_the_memory_is_refused_before_its_download(gibibytes, way_out, tmp_path, monkeypatch):
     type(their_model("mixtral").config)().save_pretrained(tmp_path)  # Mixtral-8x7B
     monkeypatch.setattr("sparsegate.checkpoints.precision.free_memory", lambda device: gibibytes << 30)
-    monkeypatch.setattr(hub, "fetch_weights", lambda *_: pytest.fail("began to download"))
+    monkeypatch.setattr(Source, "fetch", lambda *_: pytest.fail("began to download"))
     with pytest.raises(MemoryError, match=rf"needs 86\.99 GiB, and cpu has {gibibytes}\.00 GiB free; .*{way_out}"):
         sg.load(tmp_path)
 

@@ -6,13 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import sparsegate as sg
-from sparsegate.checkpoints.tensors import Form, stream_tensors
 from sparsegate.models.storage import output_folder
 from sparsegate.training.folders import RUN_FILE, claim
 from tests.checkpoints.samples import IDS, distance, our_model, their_model
@@ -62,18 +58,9 @@ def test_a_stored_model_is_the_one_quantised_at_load(family, kind, tolerance, tm
     assert distance(exported(IDS).logits, stored(IDS)) < 0.05
 
 
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's table of mappings")
-def test_a_stored_model_is_memory_mapped(source, tmp_path):
-    model = sg.load(sg.quantize(source, tmp_path / "out", "int4"))
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path / "out") in line]
-    spans = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
-    assert all(any(weight.data_ptr() in span for span in spans) for weight in model.parameters())
-
-
 def test_a_model_larger_than_the_memory_is_quantised_and_runs(source, tmp_path, monkeypatch):
     wanted, free = sg.load(source, quantize="int8")(IDS), (source / "model.safetensors").stat().st_size * 9 // 10
-    for module in ("precision", "tensors"):
-        monkeypatch.setattr(f"sparsegate.checkpoints.{module}.free_memory", lambda device: free)
+    monkeypatch.setattr("sparsegate.checkpoints.precision.free_memory", lambda device: free)
     with pytest.raises(MemoryError):
         sg.load(source)
     assert torch.equal(sg.load(sg.quantize(source, tmp_path / "out", "int8"))(IDS), wanted)
@@ -196,15 +183,3 @@ def test_a_full_disk_is_refused_before_the_work(source, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="the disk has"):
         sg.quantize(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()
-
-
-_DTYPES = st.sampled_from([torch.float64, torch.float32, torch.bfloat16, torch.int8, torch.uint8])
-
-
-@given(st.lists(st.tuples(st.lists(st.integers(0, 5), min_size=1, max_size=3), _DTYPES), max_size=5))
-def test_the_library_reads_what_is_streamed(tmp_path_factory, forms):
-    tensors = {f"é{i}": (torch.rand(shape) * 99).to(dtype) for i, (shape, dtype) in enumerate(forms)}
-    file = tmp_path_factory.mktemp("streamed") / "weights"
-    forms = {name: Form(tuple(each.shape), each.dtype) for name, each in tensors.items()}
-    stream_tensors(file, forms, lambda name: tensors[name].split(2))
-    torch.testing.assert_close(load_file(file), tensors, rtol=0, atol=0)

@@ -73,13 +73,13 @@ def a_full_disk_on_one_rank_is_reported_by_all(folder):
     def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    def full_after_a_piece(path, forms, pieces):
-        full(next(iter(pieces("blocks.0.feed_forward.experts.up"))))
+    def full_after_a_piece(path, tensors, *_):
+        full(next(iter(tensors["blocks.0.feed_forward.experts.up"].pieces())))
 
     run = copied(folder / "two, halted", folder / "full")
     for rank, name, fault in [
         (1, "safetensors.torch.save", full),
-        (0, "sparsegate.checkpoints.writing.stream_tensors", full_after_a_piece),
+        (0, "sparsegate.models.lazy_checkpoint.write_safetensors", full_after_a_piece),
     ]:
         with pytest.MonkeyPatch.context() as patcher:
             if rank == RANK:

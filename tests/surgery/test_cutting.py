@@ -9,11 +9,11 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 
 import sparsegate as sg
+from sparsegate.checkpoints import Source
 from sparsegate.hf.anatomy import find_blocks
 from sparsegate.layers.routers import base, noisy
 from sparsegate.surgery.cutting import plan_cut
 from sparsegate.surgery.saliency import best
-from sparsegate.surgery.sources import Source
 from tests.checkpoints.samples import IDS, distance, edit_config, our_model, their_model
 from tests.hf.families import EXPERTS, tiny_config, tiny_model, tokens
 
@@ -30,7 +30,7 @@ def cut_at_random(folder, keep, **options):
     cut = plan_cut(Source(str(folder / "in")), keep, None, **options)
     kept = best(torch.rand(cut.layers, cut.experts), keep, cut.groups)
     (folder / "out").mkdir()
-    cut.draft(kept).write(folder / "out", lambda done, total: None)
+    cut.apply(kept).write(folder / "out", lambda done, total: None)
     return [sorted(set(range(cut.experts)) - set(layer)) for layer in kept.tolist()]
 
 

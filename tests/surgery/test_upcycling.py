@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import sparsegate as sg
-from sparsegate.checkpoints.tensors import Stored
+from sparsegate.models.tensors import WeightsFile
 from tests.checkpoints.samples import IDS, distance, edit_config, our_model, randomized, their_model, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
@@ -35,7 +35,7 @@ def strictly(folder):
 
 
 @pytest.mark.parametrize(
-    ("family", "options", "plan", "twin"),
+    ("family", "options", "plan", "model_type"),
     [
         ("llama", {"tie_word_embeddings": True, "head_dim": 6}, {}, "mixtral"),
         ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}}, {"every": 2}, "qwen2_moe"),
@@ -52,11 +52,11 @@ def strictly(folder):
     ],
     ids=str,
 )
-def test_the_twin_gives_the_dense_logits_in_transformers_and_here(family, options, plan, twin, tmp_path):
+def test_the_moe_gives_the_dense_logits_in_transformers_and_here(family, options, plan, model_type, tmp_path):
     wanted = dense(tmp_path / "in", family, **options)(IDS).logits
     result = sg.upcycle(tmp_path / "in", tmp_path / "out", **plan)
     sparse = strictly(tmp_path / "out")
-    assert sparse.config.model_type == result.model_type == twin
+    assert sparse.config.model_type == result.model_type == model_type
     assert sparse.num_parameters() == result.total_parameters
     assert result.sparse_layers == [n for n, layer in enumerate(sparse.model.layers) if "Experts(" in str(layer)]
     assert distance(sparse(IDS).logits, wanted) < 1e-5
@@ -152,9 +152,9 @@ def test_a_seed_fixes_the_routers_and_each_layer_has_its_own(tmp_path):
 
 
 def test_each_matrix_is_read_once_and_no_stack_of_experts_is_ever_made(tmp_path, monkeypatch):
-    dense(tmp_path / "in", "granite")  # its twin stores the experts stacked
-    reads, read, written = [], Stored.read, [0]
-    monkeypatch.setattr(Stored, "read", lambda stored: reads.append(stored) or read(stored))
+    dense(tmp_path / "in", "granite")  # its MoE family stores the experts stacked
+    reads, read, written = [], WeightsFile.read_into, [0]
+    monkeypatch.setattr(WeightsFile, "read_into", lambda *args: reads.append(args[2]) or read(*args))
     sg.upcycle(tmp_path / "in", tmp_path / "out", experts=64, on_progress=lambda done, _: written.append(done))
     assert len(reads) == len(set(reads))
     assert torch.tensor(written).diff().max() == 260 * 32 * 4  # the embedding
@@ -188,7 +188,7 @@ def test_an_interruption_leaves_no_folder(tmp_path):
         ({"model_type": "granite"}, {"every": 2}, "lacks dense layers"),
         ({"model_type": "qwen3", **WINDOW, "max_window_layers": 1}, {}, "sliding windows"),
         ({"model_type": "phi3", "partial_rotary_factor": 0.5}, {}, "partial"),
-        ({"model_type": "gpt2"}, {}, "no exact twin"),
+        ({"model_type": "gpt2"}, {}, "no exact match"),
         ({"model_type": "mixtral"}, {}, "has experts already"),
     ],
     ids=str,

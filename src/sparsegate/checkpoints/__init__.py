@@ -2,7 +2,8 @@
 
 from sparsegate.checkpoints.exporting import export
 from sparsegate.checkpoints.families import UnsupportedError
+from sparsegate.checkpoints.quantizing import quantize
 from sparsegate.checkpoints.reading import Checkpoint
-from sparsegate.checkpoints.writing import quantize
+from sparsegate.checkpoints.source import Source
 
-__all__ = ["Checkpoint", "UnsupportedError", "export", "quantize"]
+__all__ = ["Checkpoint", "Source", "UnsupportedError", "export", "quantize"]

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from sparsegate import functional
 from sparsegate.checkpoints import names
-from sparsegate.checkpoints.drafts import Draft, Lazy, weights_of
 from sparsegate.checkpoints.families import FAMILIES, UnsupportedError, read_config, revised, settings_of, write_config
 from sparsegate.checkpoints.precision import float_dtype
 from sparsegate.checkpoints.reading import Checkpoint
-from sparsegate.checkpoints.tensors import Form
-from sparsegate.checkpoints.writing import OnProgress
+from sparsegate.checkpoints.source import Source
 from sparsegate.kernels.quantization import shape_of
 from sparsegate.layers import Balancing
 from sparsegate.layers.experts import FACTORS, with_update
 from sparsegate.models import Decoder, DecoderConfig, Tokenizer
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.storage import output_folder
+from sparsegate.models.tensors import LazyTensor, OnProgress, TensorSpec
 
 _TRAINING_ONLY = (
     *Balancing.model_fields,
@@ -65,32 +65,33 @@ def export(
     asked = float_dtype(dtype)
     with output_folder(Path(out)) as folder:
         if isinstance(model, Decoder):
-            model.check_savable()
-            weights = {name: Lazy.of(weight) for name, weight in model.state_dict().items()}
-            draft = translated(model.config, weights, model.tokenizer, asked)
+            result = to_transformers(model.config, model.lazy_weights(), model.tokenizer, asked)
         else:
             try:
-                source = Checkpoint(fspath(model))
-                weights = weights_of(source)
-                draft = translated(source.config, weights, source.tokenizer, asked)
+                checkpoint = Checkpoint(Source(fspath(model)))
+                weights = checkpoint.weights()
+                result = to_transformers(checkpoint.config, weights, checkpoint.tokenizer, asked)
             except UnsupportedError as error:
                 raise ValueError(f"{model} needs no export: it is for transformers already, and {error}.") from None
-        draft.write(folder, on_progress)
+        result.write(folder, on_progress)
     return Path(out)
 
 
-def translated(
-    config: DecoderConfig, weights: Mapping[str, Lazy], tokenizer: Tokenizer | None, dtype: torch.dtype | None = None
-) -> Draft:
+def to_transformers(
+    config: DecoderConfig,
+    weights: Mapping[str, LazyTensor],
+    tokenizer: Tokenizer | None,
+    dtype: torch.dtype | None = None,
+) -> LazyCheckpoint:
     """A decoder as a checkpoint of the first family that can express it, or else a `NoFamilyError`."""
-    stated, stored = choose_family(config), weights["embedding"].form.dtype
+    stated, stored = choose_family(config), weights["embedding"].spec.dtype
     dtype = dtype or (stored if stored.is_floating_point else torch.float32)
     # transformers would otherwise fill in the token ids of the family's own tokenizer.
     ends = list(tokenizer.end_ids) if tokenizer else []
     start = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", "")) if tokenizer else None
     stated = {"bos_token_id": start, "eos_token_id": ends or None, "pad_token_id": None} | stated
     stated |= dict.fromkeys(stated.keys() & {"dtype", "torch_dtype"} or {"dtype"}, str(dtype).removeprefix("torch."))
-    return Draft(stated, _Weights(config, weights, stated["model_type"], dtype).theirs, tokenizer)
+    return LazyCheckpoint(stated, _Weights(config, weights, stated["model_type"], dtype).theirs, tokenizer)
 
 
 def choose_family(config: DecoderConfig) -> dict[str, Any]:
@@ -131,20 +132,22 @@ def _meaning(config: DecoderConfig) -> dict[str, Any]:
 class _Weights:
     """A decoder's weights under a family's names, each made only when it is written."""
 
-    def __init__(self, config: DecoderConfig, ours: Mapping[str, Lazy], model_type: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: DecoderConfig, ours: Mapping[str, LazyTensor], model_type: str, dtype: torch.dtype
+    ) -> None:
         self._dtype, self._ours, self._scales = dtype, dict(ours), dict[str, float]()
         for layer in range(config.num_layers):
             if moe := config.sparse_block(layer):
                 self._scales[f"blocks.{layer}.feed_forward.experts.down"] = moe.routed_scale
                 if model_type == "qwen2_moe":
                     self._add_gated_shared_expert(f"blocks.{layer}.feed_forward", config.d_model)
-        self.theirs: dict[str, Lazy] = {}
-        for name, (form, _) in self._ours.items():
+        self.theirs: dict[str, LazyTensor] = {}
+        for name, weight in self._ours.items():
             if name.rpartition(".")[2] not in _UNWRITTEN:
-                start, whole = 0, shape_of(torch.empty(form.shape, dtype=form.dtype, device="meta"))
+                start, whole = 0, shape_of(weight.spec.meta())
                 for theirs, shape in names.parts(name, whole, config, model_type):
                     end = start + (math.prod(shape[:-1]) if len(shape) > 1 else shape[0])
-                    self.theirs[theirs] = Lazy(Form(shape, dtype), partial(self._pieces, name, start, end))
+                    self.theirs[theirs] = LazyTensor(TensorSpec(shape, dtype), partial(self._pieces, name, start, end))
                     start = end
         self._current: tuple[str, Tensor] | None = None
 
@@ -169,8 +172,8 @@ class _Weights:
 
     def _add_gated_shared_expert(self, prefix: str, width: int) -> None:
         """Qwen2-MoE always has one. It may be 0 wide, and a gate of zeros halves its output."""
-        self._ours.setdefault(f"{prefix}.shared.up", Lazy.of(torch.zeros(1, 0, width)))
-        self._ours.setdefault(f"{prefix}.shared.down", Lazy.of(torch.zeros(1, width, 0)))
+        self._ours.setdefault(f"{prefix}.shared.up", LazyTensor.of(torch.zeros(1, 0, width)))
+        self._ours.setdefault(f"{prefix}.shared.down", LazyTensor.of(torch.zeros(1, width, 0)))
         if f"{prefix}.shared_gate" not in self._ours:
-            self._ours[f"{prefix}.shared_gate"] = Lazy.of(torch.zeros(1, width))
+            self._ours[f"{prefix}.shared_gate"] = LazyTensor.of(torch.zeros(1, width))
             self._scales[f"{prefix}.shared.down"] = 2

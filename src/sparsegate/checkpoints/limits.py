@@ -21,7 +21,7 @@ _LIMITS = {
 }
 
 
-def read_stated(file: Path) -> dict[str, Any]:
+def read_config_file(file: Path) -> dict[str, Any]:
     """Read a config.json that is within the limits."""
     if file.stat().st_size > MAX_CONFIG_BYTES:
         raise ValueError(f"{file} is over {MAX_CONFIG_BYTES >> 20} MiB, so it is no config; give a config.json.")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from sparsegate import functional
-from sparsegate.checkpoints.tensors import Form
 from sparsegate.kernels.quantization import BITS, DTYPES, STEP
 from sparsegate.models import DecoderConfig
 from sparsegate.models.memory import free_memory, gibibytes
+from sparsegate.models.tensors import TensorSpec
 
 _FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _MATRICES = ("embedding", "head", "qkv", "out", "up", "down")
@@ -54,27 +54,27 @@ class Precision:
         if self.quantize not in (None, *DTYPES):
             raise ValueError(f"quantize={self.quantize!r} is not known; choose {' or '.join(DTYPES)}.")
 
-    def forms(self, config: DecoderConfig, stored: Mapping[str, Form]) -> dict[str, Form]:
+    def specs(self, config: DecoderConfig, stored: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         """What each stored weight becomes."""
-        forms = {name: self._form(name, form, config) for name, form in stored.items()}
-        dtypes = {form.dtype for form in forms.values()}
+        specs = {name: self._spec(name, spec, config) for name, spec in stored.items()}
+        dtypes = {spec.dtype for spec in specs.values()}
         if self.quantize and not dtypes & BITS.keys():
             raise ValueError(f"No matrix of this model is a multiple of {STEP} wide, so none can be quantised.")
         if torch.float64 in dtypes and dtypes & BITS.keys():
             raise ValueError("Quantised weights do not run in float64; choose dtype float32.")
-        return forms
+        return specs
 
-    def check_fits(self, model: str, config: DecoderConfig, stored: Mapping[str, Form]) -> None:
+    def check_fits(self, model: str, config: DecoderConfig, stored: Mapping[str, TensorSpec]) -> None:
         """Refuse a model whose weights exceed the free memory, and name a precision in which they would not."""
 
         def size(precision: Precision) -> int:
-            return sum(precision._form(name, form, config).nbytes for name, form in stored.items())
+            return sum(precision._spec(name, spec, config).nbytes for name, spec in stored.items())
 
         needed, free = size(self), free_memory(self.device)
         if needed <= free:
             return
         way_out = "free some memory, or choose a smaller model"
-        if not any(form.dtype in BITS for form in stored.values()):
+        if not any(spec.dtype in BITS for spec in stored.values()):
             smaller = {"dtype bfloat16": replace(self, dtype=torch.bfloat16)}
             smaller |= {f"quantize {kind}": replace(self, quantize=kind) for kind in DTYPES}
             for option, precision in smaller.items():
@@ -86,7 +86,7 @@ class Precision:
             f"{model} needs {gibibytes(needed)}, and {self.device} has {gibibytes(free)} free; {way_out}."
         )
 
-    def _form(self, name: str, stored: Form, config: DecoderConfig) -> Form:
+    def _spec(self, name: str, stored: TensorSpec, config: DecoderConfig) -> TensorSpec:
         kind = kind_for(name, config, self.quantize) if self.quantize and is_matrix(name) else None
         if not stored.dtype.is_floating_point:
             if kind and stored.dtype != DTYPES[kind]:
@@ -96,9 +96,9 @@ class Precision:
                 )
             return stored
         if kind and stored.shape[-1] % STEP == 0:
-            return Form(functional.quantized_shape(stored.shape, kind), DTYPES[kind])
+            return TensorSpec(functional.quantized_shape(stored.shape, kind), DTYPES[kind])
         dtype = self.dtype or stored.dtype
         # A CPU keeps its activations in fp32, and routers are in fp32 everywhere.
         if not is_matrix(name) and (self.device.type == "cpu" or ".router." in name):
             dtype = torch.promote_types(dtype, torch.float32)
-        return Form(stored.shape, dtype)
+        return TensorSpec(stored.shape, dtype)

@@ -1,23 +1,22 @@
 """A stored model, read into our decoder."""
 
 import logging
-from collections.abc import Iterator
-from functools import cached_property
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial, reduce
 
 import torch
 from torch import Tensor
 
 from sparsegate import functional
-from sparsegate.checkpoints import hub, names
+from sparsegate.checkpoints import names
 from sparsegate.checkpoints.families import UnsupportedError, read_config
-from sparsegate.checkpoints.limits import read_stated
 from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
-from sparsegate.checkpoints.tensors import Form, Stored, stored_tensors
+from sparsegate.checkpoints.source import Source
 from sparsegate.kernels.quantization import BITS, DTYPES, STEP
 from sparsegate.models import Decoder, DecoderConfig, Tokenizer
-from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE, read_description
-from sparsegate.models.tokenizer import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
+from sparsegate.models.storage import CONFIG_FILE, read_description
+from sparsegate.models.tensors import LazyTensor, TensorSpec
+from sparsegate.models.tokenizer_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from sparsegate.models.weights import check_weights, without_weights
 
 log = logging.getLogger(__name__)
@@ -25,138 +24,120 @@ log = logging.getLogger(__name__)
 _KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 
 
-class _Weight(NamedTuple):
-    form: Form
-    parts: list[Stored]
-
-
 class Checkpoint:
-    """A model folder of ours, or a checkpoint of a family that our decoder holds, here or on the hub.
+    """A model folder of ours, or a checkpoint of a family that our decoder holds, under the decoder's names.
 
-    Making one reads the description alone. Any step raises `UnsupportedError` if the decoder cannot hold the model.
-
-    Attributes:
-        is_ours: whether it is in our own format.
+    Making one reads the config alone. Any step raises `UnsupportedError` if the decoder cannot hold the model.
     """
 
-    def __init__(self, name: str) -> None:
-        self.name, self._folder = name, hub.fetch_description(name)
-        if (self._folder / ADAPTER_FILE).is_file():
+    def __init__(self, source: Source) -> None:
+        self.source, self.name = source, source.name
+        if source.is_adapter:
             raise UnsupportedError("it is an adapter of PEFT")
-        stated = read_stated(self._folder / CONFIG_FILE)
-        self.is_ours = "format_version" in stated
-        self._stated_dtype = stated_dtype(stated)
-        if self.is_ours:
-            self.config = read_description(self._folder / CONFIG_FILE, DecoderConfig)
+        if source.is_ours:
+            self.config = read_description(source.config_file, DecoderConfig)
         else:
-            self.config = read_config(stated).model_copy(update={"transformers_config": stated})
-            if (self._folder / TOKENIZER_CONFIG_FILE).exists() and not (self._folder / TOKENIZER_FILE).exists():
+            self.config = read_config(source.config).model_copy(update={"transformers_config": source.config})
+            if (source.folder / TOKENIZER_CONFIG_FILE).exists() and not (source.folder / TOKENIZER_FILE).exists():
                 raise UnsupportedError(f"its tokenizer has no {TOKENIZER_FILE}")
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        tokenizer = Tokenizer.load(self._folder) if (self._folder / TOKENIZER_FILE).exists() else None
-        if not self.is_ours and tokenizer and tokenizer.vocab_size > self.config.vocab_size:
+        tokenizer = Tokenizer.load(self.source.folder) if (self.source.folder / TOKENIZER_FILE).exists() else None
+        if not self.source.is_ours and tokenizer and tokenizer.vocab_size > self.config.vocab_size:
             raise UnsupportedError("its tokenizer has more tokens than its embedding")
         return tokenizer
 
-    def load(self, precision: Precision) -> Decoder:
-        """Build the decoder a tensor at a time. A weight that is stored as it is wanted stays memory-mapped."""
-        if not self.is_ours and not hub.has_weights(self._folder):  # refuse before a long download
-            expected = {name: Form(shape, self._stated_dtype) for name, shape in self._shapes.items()}
-            precision.check_fits(self.name, self.config, expected)
-        forms = self.forms(precision)
-        precision.check_fits(self.name, self.config, self._stored_forms)
-        tokenizer = self.tokenizer
-        weights = {name: self._tensor(name, form, precision.device) for name, form in forms.items()}
-        return Decoder.of_weights(self.config, weights, tokenizer, self.name)
-
-    def forms(self, precision: Precision) -> dict[str, Form]:
-        """The shape and dtype of each of the decoder's weights."""
-        stored = self._stored_forms
-        forms = precision.forms(self.config, stored)
-        left = [name for name, form in forms.items() if is_matrix(name) and form.dtype not in BITS]
+    def weights(self, precision: Precision | None = None) -> dict[str, LazyTensor]:
+        """The decoder's weights. Call this before reading `config`, which the stored tensors may correct."""
+        precision, stored = precision or Precision(), self._stored
+        specs = precision.specs(self.config, {name: weight.spec for name, weight in stored.items()})
+        left = [name for name, spec in specs.items() if is_matrix(name) and spec.dtype not in BITS]
         if precision.quantize and left:
             log.warning(
                 "%d matrices, such as %s, are not a multiple of %d wide and stay unquantised.", len(left), left[0], STEP
             )
-        return forms
+        changed = {name: spec for name, spec in specs.items() if spec != stored[name].spec}
+        return stored | {
+            name: stored[name].convert(spec, partial(self._convert, name, spec.dtype)) for name, spec in changed.items()
+        }
 
-    def pieces(self, name: str, dtype: torch.dtype) -> Iterator[Tensor]:
-        """Consecutive pieces of a weight, in the dtype that `forms` gave it."""
-        for part in self._weights[name].parts:
-            piece = part.read()
-            if dtype in BITS and piece.is_floating_point():
-                try:
-                    piece = functional.quantize(piece, _KINDS[dtype])
-                except ValueError as error:
-                    raise ValueError(f"In {name} of {self.name}, {error}") from error
-            yield piece.to(dtype)
+    def load(self, precision: Precision, *, map_experts: bool = False) -> Decoder:
+        """Build the decoder in memory of its own, so that nothing that happens to its files can change it.
 
-    def _tensor(self, name: str, form: Form, device: torch.device) -> Tensor:
-        stored, parts = self._weights[name]
-        if len(parts) == 1:
-            whole = parts[0].map() if stored == form else next(self.pieces(name, form.dtype))
-            return whole.view(form.shape).to(device)
-        whole = torch.empty(form.shape, dtype=form.dtype, device=device)
-        rest = whole.view(-1)
-        for piece in self.pieces(name, form.dtype):
-            rest[: piece.numel()] = piece.flatten()
-            rest = rest[piece.numel() :]
-        return whole
+        Args:
+            map_experts: leave routed experts in their file, for a caller that is about to copy its shard of them.
+        """
+        if not self.source.is_ours and not self.source.has_weights:  # refuse before a long download
+            dtype = stated_dtype(self.source.config)
+            expected = {name: TensorSpec(shape, dtype) for name, shape in self._shapes().items()}
+            precision.check_fits(self.name, self.config, expected)
+        weights = self.weights(precision)
+        precision.check_fits(self.name, self.config, {name: weight.spec for name, weight in self._stored.items()})
+        tokenizer = self.tokenizer
 
-    @property
-    def _stored_forms(self) -> dict[str, Form]:
-        return {name: weight.form for name, weight in self._weights.items()}
+        def read(name: str) -> Tensor:
+            whole = weights[name].map() if map_experts and ".experts." in name else weights[name].read()
+            return whole.to(precision.device)
 
-    @property
+        # A conversion uses all of torch's threads by itself, and the way to a GPU holds one tensor at a time.
+        plain = [name for name, weight in weights.items() if weight.extents and precision.device.type == "cpu"]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            tensors = dict(zip(plain, pool.map(read, plain), strict=True))
+        tensors |= {name: read(name) for name in weights if name not in tensors}
+        return Decoder.of_weights(self.config, tensors, tokenizer, self.name)
+
+    def _convert(self, name: str, dtype: torch.dtype, piece: Tensor) -> Tensor:
+        try:
+            return functional.quantize(piece, _KINDS[dtype]) if dtype in BITS else piece.to(dtype)
+        except ValueError as error:
+            raise ValueError(f"In {name} of {self.name}, {error}") from error
+
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(weight.shape) for name, weight in self._outline().state_dict().items()}
+        return {name: tuple(weight.shape) for name, weight in self._meta_model().state_dict().items()}
 
-    def _outline(self) -> Decoder:
+    def _meta_model(self) -> Decoder:
         with without_weights():
             return Decoder(self.config)
 
     @cached_property
-    def _weights(self) -> dict[str, _Weight]:
-        hub.fetch_weights(self.name, self._folder)
-        stored = stored_tensors(self._folder)
-        return self._our_weights(stored) if self.is_ours else self._their_weights(stored)
+    def _stored(self) -> dict[str, LazyTensor]:
+        tensors = self.source.tensors()
+        if not self.source.is_ours:
+            return self._renamed(tensors)
+        meta = {name: tensor.spec.meta() for name, tensor in tensors.items()}
+        check_weights(self._meta_model(), meta, f"The model.safetensors of {self.name}")
+        return tensors
 
-    def _our_weights(self, stored: dict[str, Stored]) -> dict[str, _Weight]:
-        forms = {name: Form(each.shape, each.dtype) for name, each in stored.items() if each.dtype}
-        outlines = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in forms.items()}
-        check_weights(self._outline(), outlines, f"The model.safetensors of {self.name}")
-        return {name: _Weight(form, [stored[name]]) for name, form in forms.items()}
-
-    def _their_weights(self, stored: dict[str, Stored]) -> dict[str, _Weight]:
-        if self.config.tie_embeddings and names.HEAD in stored and names.EMBEDDING in stored:
-            if torch.equal(stored[names.HEAD].read(), stored[names.EMBEDDING].read()):
-                del stored[names.HEAD]
+    def _renamed(self, theirs: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        if self.config.tie_embeddings and names.HEAD in theirs and names.EMBEDDING in theirs:
+            if torch.equal(theirs[names.HEAD].read(), theirs[names.EMBEDDING].read()):
+                del theirs[names.HEAD]
             else:  # as transformers does
                 self.config = self.config.model_copy(update={"tie_embeddings": False})
-        weights = {name: self._take(name, shape, stored) for name, shape in self._shapes.items()}
+        weights = {name: self._take(name, shape, theirs) for name, shape in self._shapes().items()}
         # Old files hold the rotary frequencies, and a shared expert of width 0 leaves its gate.
         spare = ("rotary_emb.inv_freq", "shared_expert_gate.weight")
-        if unused := [name for name, each in stored.items() if all(each.shape) and not name.endswith(spare)]:
+        if unused := [name for name, each in theirs.items() if each.spec.nbytes and not name.endswith(spare)]:
             raise UnsupportedError(f"it has a weight, {unused[0]}, that the decoder has no place for")
         return weights
 
-    def _take(self, name: str, shape: tuple[int, ...], stored: dict[str, Stored]) -> _Weight:
-        """Remove from `stored` the tensors of one weight, in whichever layout it has them."""
+    def _take(self, name: str, shape: tuple[int, ...], theirs: dict[str, LazyTensor]) -> LazyTensor:
+        """Remove from `theirs` the tensors of one weight, in whichever layout it has them."""
         first = {layout: next(names.parts(name, shape, self.config, layout))[0] for layout in names.layouts(name)}
-        layout = next((layout for layout in first if first[layout] in stored), names.USUAL)
-        parts, dtype = list[Stored](), torch.bfloat16
-        for theirs, wanted in names.parts(name, shape, self.config, layout):
-            if (part := stored.pop(theirs, None)) is None:
-                raise ValueError(f"{self.name} lacks {theirs}; give a whole checkpoint of a causal language model.")
-            if not (part.dtype and part.dtype.is_floating_point):
-                raise UnsupportedError(f"its {theirs} is not in 16, 32 or 64-bit floats")
-            if part.shape != wanted:
+        layout = next((layout for layout in first if first[layout] in theirs), names.USUAL)
+        parts = []
+        for part_name, wanted in names.parts(name, shape, self.config, layout):
+            if (part := theirs.pop(part_name, None)) is None:
+                raise ValueError(f"{self.name} lacks {part_name}; give a whole checkpoint of a causal language model.")
+            if not part.spec.dtype.is_floating_point or part.spec.dtype.itemsize == 1:
+                raise UnsupportedError(f"its {part_name} is not in 16, 32 or 64-bit floats")
+            if part.spec.shape != wanted:
                 raise ValueError(
-                    f"{theirs} of {self.name} has shape {list(part.shape)}, but its {CONFIG_FILE} implies "
+                    f"{part_name} of {self.name} has shape {list(part.spec.shape)}, but its {CONFIG_FILE} implies "
                     f"{list(wanted)}; give the weights and the config of one model."
                 )
-            dtype = torch.promote_types(dtype, part.dtype) if parts else part.dtype
             parts.append(part)
-        return _Weight(Form(shape, dtype), parts)
+        return LazyTensor.cat(
+            parts, TensorSpec(shape, reduce(torch.promote_types, {part.spec.dtype for part in parts}))
+        )

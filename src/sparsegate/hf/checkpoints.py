@@ -17,14 +17,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from transformers.quantizers.auto import get_hf_quantizer
 from transformers.utils import cached_file
 
-from sparsegate.checkpoints import hub
+from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import Adapter
 from sparsegate.hf.anatomy import find_blocks
 from sparsegate.hf.language_model import CausalLM
 from sparsegate.hf.lora import apply_adapter, read_lora_config
+from sparsegate.hf.meta_model import on_meta_device
 from sparsegate.hf.quantization import check_quantizable, quantize_experts
 from sparsegate.hf.saving import Origin, multimodal_class
-from sparsegate.hf.skeleton import building
 from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.storage import read_json
 from sparsegate.models.tokenizer import Tokenizer
@@ -49,15 +49,14 @@ def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | N
         quantize: "int8" or "int4", for the routed experts.
     """
     # An adapter records its base by this name, and must find it from any directory.
-    name = str(Path(source).resolve() if Path(source).is_dir() else source)
+    stored = Source(str(Path(source).resolve() if Path(source).is_dir() else source))
     try:
-        if adapter := Adapter.find(name):
+        if adapter := Adapter(stored) if stored.is_adapter else None:
             _check_options(adapter)
-        base, revision = (adapter.base, adapter.revision) if adapter else (name, None)
+        base, revision = (adapter.base, adapter.revision) if adapter else (stored, None)
         keys = list(adapter.tensors) if adapter else []
-        folder = hub.fetch_description(base, revision=revision)
-        model = _model(base, revision, dtype, quantize, whole=any(".language_model." in key for key in keys))
-        origin = Origin(base, folder, model, keys)
+        model = _model(base.name, revision, dtype, quantize, whole=any(".language_model." in key for key in keys))
+        origin = Origin(base, model, keys)
         if adapter:
             model = apply_adapter(model, adapter)
     except SafetensorError as error:
@@ -69,7 +68,7 @@ def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | N
             f"{source} needs custom code, which sparsegate never runs; upgrade transformers, or load the model "
             "yourself and wrap it in sparsegate.hf.CausalLM."
         ) from error
-    return CausalLM(model.eval(), _tokenizer({name: None, base: revision}, model), origin)
+    return CausalLM(model.eval(), _tokenizer({stored.name: None, base.name: revision}, model), origin)
 
 
 def _file(source: str, name: str, revision: str | None) -> str | None:
@@ -104,11 +103,11 @@ def _model(source: str, revision: str | None, dtype: torch.dtype | None, quantiz
         if _file(small, GENERATION_FILE, revision):
             sampling = GenerationConfig.from_pretrained(small, revision=revision)
     auto = multimodal_class(config) if whole else AutoModelForCausalLM
-    with building():
-        skeleton = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
+    with on_meta_device():
+        meta_model = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
     if quantize is not None:
-        check_quantizable(skeleton, quantize)
-    _check_memory(source, skeleton, config, first, widen_later=widen_later)
+        check_quantizable(meta_model, quantize)
+    _check_memory(source, meta_model, config, first, widen_later=widen_later)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Initializing zero-element")  # a Qwen2-MoE without a shared expert
         model, report = auto.from_pretrained(
@@ -135,16 +134,19 @@ def _model(source: str, revision: str | None, dtype: torch.dtype | None, quantiz
         )
     if quantize is not None:
         quantize_experts(model, quantize)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not tensor.untyped_storage().resizable():  # it is mapped, and writing to its file would change it
+            tensor.data = tensor.data.clone()
     return model.float() if widen_later else model
 
 
-def _check_memory(source: str, skeleton: Any, config: Any, dtype: torch.dtype | None, *, widen_later: bool) -> None:
-    count = skeleton.num_parameters()
+def _check_memory(source: str, meta_model: Any, config: Any, dtype: torch.dtype | None, *, widen_later: bool) -> None:
+    count = meta_model.num_parameters()
     needed = count * (dtype or config.dtype or torch.bfloat16).itemsize
     if _stays_packed(config):
         needed = count // 2  # at the least
     if widen_later:
-        experts = sum(weight.numel() for block in find_blocks(skeleton) for weight in block.experts.parameters())
+        experts = sum(weight.numel() for block in find_blocks(meta_model) for weight in block.experts.parameters())
         needed = max(needed, 4 * (count - experts) + experts // 2)
     if needed > (free := free_memory(torch.device("cpu"))):
         raise MemoryError(

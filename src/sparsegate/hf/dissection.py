@@ -16,7 +16,7 @@ from transformers.masking_utils import eager_mask
 from transformers.models.auto import modeling_auto
 
 from sparsegate.hf.anatomy import find_blocks, is_experts
-from sparsegate.hf.skeleton import EXPERT_COUNTS, building, config_of, groups_of, options_of
+from sparsegate.hf.meta_model import EXPERT_COUNTS, config_of, groups_of, on_meta_device, options_of
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def dissect(stated: Mapping[str, Any]) -> Dissection:
     """Raise a ValueError, with a reason that can follow "because", if transformers' own code cannot tell."""
     config, model = _build(stated)
     routes = _routes(model, config.get_text_config(), stated)
-    with building():
+    with on_meta_device():
         calls, cache, attention = _trace(model, routes)
     modules = dict(model.named_modules())
     # JetMoE keeps one layer's experts in two modules.
@@ -125,7 +125,7 @@ def _build(stated: Mapping[str, Any]) -> tuple[Any, Any]:
         small.tie_word_embeddings = False
     if architecture.config_class is not type(config):  # the text model alone, saved with the whole one's config
         small = small.get_text_config()
-    with building():
+    with on_meta_device():
         return config, architecture._from_config(small, dtype=torch.bfloat16).eval()
 
 

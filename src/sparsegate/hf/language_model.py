@@ -19,9 +19,9 @@ from sparsegate.hf.balancing import Balancer
 from sparsegate.hf.hooks import layers_of
 from sparsegate.hf.linears import can_fuse_loss, fused_loss, use_fast_linears
 from sparsegate.hf.lora import add_lora, lora_config, merged
+from sparsegate.hf.meta_model import on_meta_device
 from sparsegate.hf.quantization import has_quantized_experts
 from sparsegate.hf.saving import Origin, write_adapter, write_checkpoint
-from sparsegate.hf.skeleton import building
 from sparsegate.models.generation import generate
 from sparsegate.models.interface import IGNORE
 from sparsegate.models.storage import output_folder, staged
@@ -151,6 +151,6 @@ class CausalLM(nn.Module):
             return
         if has_quantized_experts(self.model):
             self.model.save_pretrained()  # which refuses, and says why
-        with building():
+        with on_meta_device():
             described = type(self._core)(copy.deepcopy(self._core.config))
         check_same_model(self._core, described)

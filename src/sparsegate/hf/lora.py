@@ -14,6 +14,7 @@ from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, LoraConfig, PeftModel, get_pe
 from peft.tuners.lora import layer
 from torch import Tensor, nn
 
+from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import KEY_PREFIX, Adapter
 from sparsegate.hf.anatomy import find_blocks, is_experts
 from sparsegate.hf.backend import NAME, use_backend
@@ -60,7 +61,7 @@ def lora_config(model: Any, rank: int, alpha: float | None = None, **options: An
 
 def load_lora(model: nn.Module, adapter: str | Path, *, trainable: bool = False) -> PeftModel:
     """Add a saved PEFT adapter, from a folder or a hub id, and fuse whatever part of it is on experts."""
-    return apply_adapter(model, Adapter(str(adapter)), trainable=trainable)
+    return apply_adapter(model, Adapter(Source(str(adapter))), trainable=trainable)
 
 
 def read_lora_config(adapter: Adapter) -> LoraConfig:

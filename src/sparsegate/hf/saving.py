@@ -13,19 +13,16 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from sparsegate.checkpoints import hub
-from sparsegate.checkpoints.adapters import ADAPTER_WEIGHTS_FILE, KEY_PREFIX
-from sparsegate.checkpoints.tensors import stored_tensors
-from sparsegate.hf.skeleton import Skeleton, building, config_of
+from sparsegate.checkpoints import Source
+from sparsegate.checkpoints.adapters import KEY_PREFIX
+from sparsegate.checkpoints.source import ADAPTER_WEIGHTS_FILE
+from sparsegate.hf.meta_model import MetaModel, config_of, on_meta_device
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.storage import (
     ADAPTER_FILE,
-    CONFIG_FILE,
-    WEIGHTS_FILE,
     read_json,
-    read_tensors,
-    write_json,
-    write_tensors,
 )
+from sparsegate.models.tensors import LazyTensor
 from sparsegate.models.tokenizer_files import GENERATION_FILE
 
 _CODE = ("configuration_*.py", "modeling_*.py")
@@ -40,9 +37,8 @@ class Origin:
         adapter_keys: the names of the tensors of the adapter that was loaded with it.
     """
 
-    def __init__(self, name: str, folder: Path, model: Any, adapter_keys: Collection[str] = ()) -> None:
-        self._name, self._folder, self.adapter_keys = name, folder, adapter_keys
-        self.stated = read_json(folder / CONFIG_FILE)
+    def __init__(self, source: Source, model: Any, adapter_keys: Collection[str] = ()) -> None:
+        self._source, self.stated, self.adapter_keys = source, source.config, adapter_keys
         self.sampling = model.generation_config.to_diff_dict()
         self._loaded, self._vocab_size = model.config.to_dict(), model.config.get_text_config().vocab_size
 
@@ -56,9 +52,9 @@ class Origin:
     @cached_property
     def unloaded(self) -> dict[str, Tensor]:
         """The tensors that transformers' causal model has no place for, such as a vision tower or an MTP head."""
-        stored, skeleton = stored_tensors(self._folder), Skeleton(self.stated)
+        stored, meta_model = self._source.tensors(), MetaModel(self.stated)
         # By module, which leaves out the scales and blocks of weights that were widened.
-        loaded = {name.rpartition(".")[0] for name in stored if skeleton.home(name)}
+        loaded = {name.rpartition(".")[0] for name in stored if meta_model.weight_name(name)}
         return {name: each.read() for name, each in stored.items() if name.rpartition(".")[0] not in loaded}
 
     @cached_property
@@ -67,15 +63,15 @@ class Origin:
         if "auto_map" not in self.stated:
             return {}
         with suppress(OSError):  # offline, the cache has those that any reader has used
-            hub.fetch_more(self._name, self._folder, _CODE, quiet=True)
-        return {file.name: file.read_bytes() for pattern in _CODE for file in self._folder.glob(pattern)}
+            self._source.fetch(_CODE, quiet=True)
+        return {file.name: file.read_bytes() for pattern in _CODE for file in self._source.folder.glob(pattern)}
 
     def renaming(self, model: Any) -> Callable[[str], str]:
         """From the model's names to those of the class that the config names, if it is that class's text model."""
         config = config_of(self.stated)
         if isinstance(model.config, type(config)):
             return lambda name: name
-        with building():
+        with on_meta_device():
             whole = multimodal_class(config).from_config(config)
         places = dict(zip(_text_parts(model), _text_parts(whole), strict=True))
 
@@ -95,15 +91,15 @@ def multimodal_class(config: Any) -> Any:
 def write_checkpoint(model: Any, origin: Origin | None, folder: Path) -> None:
     """Write the model with its base's config and all its base's tensors, or as transformers does if it has changed."""
     if origin is None or getattr(model, "is_quantized", False) or not origin.describes(model):
-        twin = copy.copy(model)  # save_pretrained changes the config, and refuses sampling settings that it loaded
-        twin.config, twin.generation_config = copy.deepcopy(model.config), transformers.GenerationConfig()
-        twin.save_pretrained(folder)
+        copied = copy.copy(model)  # save_pretrained changes the config, and refuses sampling settings that it loaded
+        copied.config, copied.generation_config = copy.deepcopy(model.config), transformers.GenerationConfig()
+        copied.save_pretrained(folder)
     else:
         weights = revert_weight_conversion(model, remove_tied_weights_from_state_dict(model.state_dict(), model))
         renamed = origin.renaming(model)
         weights = origin.unloaded | {renamed(name): weight for name, weight in weights.items()}
-        write_tensors(folder / WEIGHTS_FILE, weights, {"format": "pt"})
-        write_json(folder / CONFIG_FILE, _in_dtype(origin.stated, str(model.dtype).removeprefix("torch.")))
+        config = _in_dtype(origin.stated, str(model.dtype).removeprefix("torch."))
+        LazyCheckpoint(config, {name: LazyTensor.of(weight) for name, weight in weights.items()}, None).write(folder)
         for name, content in origin.code.items():
             (folder / name).write_bytes(content)
     model.generation_config.to_json_file(folder / GENERATION_FILE, keys_to_pop=["compile_config"])
@@ -118,14 +114,14 @@ def write_adapter(model: PeftModel, origin: Origin | None, folder: Path) -> None
     if origin is None:
         return
     live, renamed = model.state_dict(), origin.renaming(base)
-    tensors = {key: live[key] for key in origin.adapter_keys if key in live}
-    tensors |= read_tensors(folder / ADAPTER_WEIGHTS_FILE)[0]
-    tensors = {KEY_PREFIX + renamed(key.removeprefix(KEY_PREFIX)): each.clone() for key, each in tensors.items()}
-    write_tensors(folder / ADAPTER_WEIGHTS_FILE, tensors, {"format": "pt"})
+    tensors = {key: LazyTensor.of(live[key]) for key in origin.adapter_keys if key in live}
+    # They are read now, since Windows cannot replace a file that is open.
+    tensors |= {key: LazyTensor.of(each.read()) for key, each in Source(str(folder)).tensors().items()}
+    tensors = {KEY_PREFIX + renamed(key.removeprefix(KEY_PREFIX)): each for key, each in tensors.items()}
     options = read_json(folder / ADAPTER_FILE)
     if any(renamed(name) != name for name in model.targeted_module_names):  # a pattern might now match others, or none
         options["target_modules"] = [renamed(name) for name in model.targeted_module_names]
-    write_json(folder / ADAPTER_FILE, options)
+    LazyCheckpoint(options, tensors, None, ADAPTER_FILE, ADAPTER_WEIGHTS_FILE).write(folder)
 
 
 def _text_parts(model: Any) -> list[str]:

@@ -17,9 +17,11 @@ from sparsegate.models import generation
 from sparsegate.models.attention import Attention, LayerCache, Rotation
 from sparsegate.models.cache import Cache, Past
 from sparsegate.models.config import DecoderConfig
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.norm import RMSNorm
 from sparsegate.models.stepping import read_prompt
-from sparsegate.models.storage import CONFIG_FILE, WEIGHTS_FILE, output_folder, staged, write_tensors
+from sparsegate.models.storage import output_folder
+from sparsegate.models.tensors import LazyTensor
 from sparsegate.models.tokenizer import Tokenizer
 from sparsegate.models.weights import assign_weights, check_same_model, without_weights
 
@@ -140,15 +142,16 @@ class Decoder(nn.Module):
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder. It has a config.json only once it is whole."""
-        folder = Path(folder)
+        checkpoint = LazyCheckpoint(self.config.model_dump(mode="json"), self.lazy_weights(), self.tokenizer)
+        with output_folder(Path(folder)) as out:
+            checkpoint.write(out)
+
+    def lazy_weights(self) -> dict[str, LazyTensor]:
+        """The weights, as a writer takes them."""
         if any(map(is_sharded, self.parameters())):
             raise ValueError("The model is sharded; call sparsegate.training.save_model(model, folder) on every rank.")
         self.check_savable()
-        with output_folder(folder), staged(folder) as scratch:
-            write_tensors(scratch / WEIGHTS_FILE, self.state_dict())
-            (scratch / CONFIG_FILE).write_text(self.config.model_dump_json(indent=2) + "\n", encoding="utf-8")
-            if self.tokenizer is not None:
-                self.tokenizer.save(scratch)
+        return {name: LazyTensor.of(weight) for name, weight in self.state_dict().items()}
 
     def check_savable(self) -> None:
         """Refuse a model that its config no longer describes, since its files would load as another."""

@@ -3,16 +3,14 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, PositiveInt, ValidationError
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors import SafetensorError
 
 from sparsegate.layers.validation import explain
 
@@ -123,10 +121,6 @@ def write_json(file: Path, value: Any) -> None:
         (scratch / file.name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
-def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, metadata)
-
-
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
     """Name the file in a fault of its format."""
@@ -141,12 +135,6 @@ def read_json(file: Path) -> dict[str, Any]:
         if not isinstance(values := json.loads(file.read_bytes()), dict):
             raise ValueError("it holds no JSON object")
     return values
-
-
-def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Return the tensors and the metadata of a safetensors file."""
-    with reading(file), safe_open(file, "pt") as stored:
-        return {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
 
 
 def read_description(file: Path, kind: type[Model]) -> Model:

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from sparsegate.checkpoints import Checkpoint
-from sparsegate.checkpoints.drafts import Draft, Lazy, weights_of
+from sparsegate.checkpoints import Checkpoint, Source
 from sparsegate.layers.validation import validate
 from sparsegate.models import DecoderConfig
-from sparsegate.surgery.sources import Source, draft_of
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint
+from sparsegate.models.tensors import LazyTensor
+from sparsegate.models.tokenizer_files import TokenizerFiles
+from sparsegate.surgery.checkpoints import float_tensors, lazy_checkpoint
 
 if TYPE_CHECKING:
-    from sparsegate.hf.shrinking import Place
+    from sparsegate.hf.pruning import Place
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ class Cut(ABC):
         """Read the headers of the weights, and refuse any that cannot be cut."""
 
     @abstractmethod
-    def draft(self, kept: Tensor) -> Draft:
+    def apply(self, kept: Tensor) -> LazyCheckpoint:
         """The model with the [layers, keep] experts that stay, which are in order."""
 
 
@@ -77,7 +79,7 @@ def _top_k(top_k: int, within_reach: int) -> int:
 
 class _OurCut(Cut):
     def __init__(self, source: Source, keep: int | None, remove: float | None, native: bool) -> None:
-        self._checkpoint, self._native = Checkpoint(source.name), native
+        self._checkpoint, self._native = Checkpoint(source), native
         old, moe = self._checkpoint.config, self._checkpoint.config.moe
         self._depths = [layer for layer in range(old.num_layers) if old.sparse_block(layer)]
         if moe is None or not self._depths:
@@ -90,32 +92,31 @@ class _OurCut(Cut):
         self._config = validate(DecoderConfig, old.model_dump() | {"moe": moe.model_dump() | smaller})
 
     def check_weights(self) -> None:
-        weights_of(self._checkpoint)
+        self._checkpoint.weights()
 
-    def draft(self, kept: Tensor) -> Draft:
-        weights = weights_of(self._checkpoint)
+    def apply(self, kept: Tensor) -> LazyCheckpoint:
+        weights = self._checkpoint.weights()
         for name, weight in weights.items():
             if match := _PER_EXPERT.fullmatch(name):
                 weights[name] = weight.select(0, kept[self._depths.index(int(match[1]))])
-        return draft_of(self._config, weights, self._checkpoint.tokenizer, native=self._native)
+        return lazy_checkpoint(self._config, weights, self._checkpoint.tokenizer, native=self._native)
 
 
 class _TheirCut(Cut):
     def __init__(self, source: Source, keep: int | None, remove: float | None) -> None:
-        from sparsegate.hf.shrinking import Shrinkable
+        from sparsegate.hf.pruning import PrunableModel
 
-        self._source, self._model = source, (model := Shrinkable(source.stated))
+        self._source, self._model = source, (model := PrunableModel(source.config))
         super().__init__(model.layers, model.experts, model.groups, keep, remove)
         self.top_k = _top_k(model.top_k, self.keep // model.groups * model.top_groups + model.idle_experts)
-        self._companions = source.companions()
 
     def check_weights(self) -> None:
-        self._places(self._source.tensors())
+        self._places(float_tensors(self._source))
 
-    def draft(self, kept: Tensor) -> Draft:
-        from sparsegate.hf.shrinking import renumbered
+    def apply(self, kept: Tensor) -> LazyCheckpoint:
+        from sparsegate.hf.pruning import renumbered
 
-        stored, tensors = self._source.tensors(), {}
+        stored, tensors = float_tensors(self._source), {}
         places = self._places(stored)
         if left_out := [name for name in stored if name not in places]:
             log.warning("Leaving out the layers that only draft further tokens, such as the one with %s.", left_out[0])
@@ -125,11 +126,13 @@ class _TheirCut(Cut):
                 tensors[name] = stored[name]
             elif place.axis is not None:
                 # Rows after the routed experts' are for shared experts, or for taking none.
-                others = torch.arange(self.experts, stored[name].form.shape[place.axis])
+                others = torch.arange(self.experts, stored[name].spec.shape[place.axis])
                 tensors[name] = stored[name].select(place.axis, torch.cat([kept[place.layer], others]))
             elif place.expert in numbers[place.layer]:
                 tensors[renumbered(name, numbers[place.layer][place.expert])] = stored[name]
-        return Draft(self._model.config(self.keep, self.top_k), tensors, self._companions)
+        return LazyCheckpoint(
+            self._model.config(self.keep, self.top_k), tensors, TokenizerFiles.read(self._source.folder)
+        )
 
-    def _places(self, stored: dict[str, Lazy]) -> dict[str, "Place | None"]:
-        return self._model.places({name: tensor.form.shape for name, tensor in stored.items()}, self.keep, self.top_k)
+    def _places(self, stored: dict[str, LazyTensor]) -> dict[str, "Place | None"]:
+        return self._model.places({name: tensor.spec.shape for name, tensor in stored.items()}, self.keep, self.top_k)

@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsegate.checkpoints.writing import OnProgress
 from sparsegate.loading import load
 from sparsegate.models.running import tokenizer_of
 from sparsegate.models.storage import output_folder
+from sparsegate.models.tensors import OnProgress
 from sparsegate.routes import routed_layers
+from sparsegate.surgery.checkpoints import open_source
 from sparsegate.surgery.cutting import plan_cut
 from sparsegate.surgery.saliency import CRITERIA, Usage, best, mean_loss, measure, sample
-from sparsegate.surgery.sources import Source
 from sparsegate.training.evaluation import check_windows, choose_context, read_windows
 from sparsegate.training.text import Paths, as_paths, find_files, standard_library
 
@@ -98,7 +98,7 @@ def prune(
     files = find_files(paths) if paths else standard_library()
     open_model = partial(load, dtype=dtype, quantize=quantize, device=device)
     with output_folder(Path(out)) as folder:
-        cut = plan_cut(Source(fspath(model)), keep, remove, native=native)
+        cut = plan_cut(open_source(model), keep, remove, native=native)
         original = open_model(model)  # refuses one that is too large, before any download
         cut.check_weights()
         depths = [layer.depth for layer in routed_layers(original)]
@@ -120,7 +120,7 @@ def prune(
         gc.collect()  # hooks tie a model of transformers in cycles, and two models may not fit
         saliency = CRITERIA[by](usage)
         kept = best(saliency, cut.keep, cut.groups)
-        cut.draft(kept).write(folder, on_progress)
+        cut.apply(kept).write(folder, on_progress)
     after = mean_loss(open_model(out), judging, count)
     sizes, layers = (sum(map(len, scoring)), sum(map(len, held_out))), _layers(depths, usage, saliency, kept)
     return Pruning(fspath(out), cut.experts, cut.keep, cut.top_k, before, after, *sizes, layers)

@@ -20,13 +20,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsegate.checkpoints import Checkpoint, names
-from sparsegate.checkpoints.drafts import Draft, Lazy, weights_of
-from sparsegate.checkpoints.tensors import Form
-from sparsegate.checkpoints.writing import OnProgress
+from sparsegate.checkpoints import Checkpoint, Source, names
 from sparsegate.layers import MoEConfig
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.storage import output_folder
-from sparsegate.surgery.sources import Source, draft_of, is_quantized
+from sparsegate.models.tensors import LazyTensor, OnProgress, TensorSpec
+from sparsegate.models.tokenizer_files import TokenizerFiles
+from sparsegate.surgery.checkpoints import float_tensors, is_quantized, lazy_checkpoint, open_source
 
 log = logging.getLogger(__name__)
 
@@ -74,16 +74,16 @@ def upcycle(
     experts, top_k = 8 * granularity if experts is None else experts, 2 * granularity if top_k is None else top_k
     plan = _Plan(experts, top_k, every, granularity, seed)
     with output_folder(Path(out)) as folder:
-        source = Source(fspath(model))
-        draft, layers, expert_size = _ours(source, plan, native) if source.is_ours else _theirs(source, plan)
-        if granularity > 1 and draft.config.get("dtype", "float32") not in ("float32", "float64"):
+        source = open_source(model)
+        result, layers, expert_size = _ours(source, plan, native) if source.is_ours else _theirs(source, plan)
+        if granularity > 1 and result.config.get("dtype", "float32") not in ("float32", "float64"):
             # transformers routes in the model's dtype. In 16 bits two copies often tie, and their slices get mixed.
             log.info("Fine experts need float32 routing, so transformers will load this model in float32.")
-            draft.config["dtype"] = "float32"
-        draft.write(folder, on_progress)
-    total = sum(math.prod(tensor.form.shape) for tensor in draft.tensors.values())
+            result.config["dtype"] = "float32"
+        result.write(folder, on_progress)
+    total = sum(math.prod(tensor.spec.shape) for tensor in result.tensors.values())
     idle = len(layers) * (experts - top_k) * expert_size
-    return Upcycling(fspath(out), draft.config.get("model_type"), experts, top_k, layers, total, total - idle)
+    return Upcycling(fspath(out), result.config.get("model_type"), experts, top_k, layers, total, total - idle)
 
 
 @dataclass(frozen=True)
@@ -130,15 +130,15 @@ class _Copier:
     """Makes sparse blocks from dense ones. It keeps the last matrices that it read, as every copy needs them."""
 
     def __init__(self, plan: _Plan) -> None:
-        self._plan, self._seeds, self._read = plan, random.Random(plan.seed), lru_cache(2)(Lazy.read)
+        self._plan, self._seeds, self._read = plan, random.Random(plan.seed), lru_cache(2)(LazyTensor.read)
 
-    def block(self, layer: int, dense: list[Lazy], named: Callable[[str], list[str]]) -> dict[str, Lazy]:
+    def block(self, layer: int, dense: list[LazyTensor], named: Callable[[str], list[str]]) -> dict[str, LazyTensor]:
         """`dense` is the gate, up and down matrices. `named` gives the stored names of a weight of ours."""
         gate, up, down = dense
-        (d_model, d_ff), dtype = down.form
+        (d_model, d_ff), dtype = down.spec
         experts, width, prefix = self._plan.experts, self._plan.width(d_ff), f"blocks.{layer}.feed_forward"
         router = partial(self._router, d_model, dtype, self._seeds.getrandbits(63))
-        tensors = {named(f"{prefix}.router.weight")[0]: Lazy(Form((experts, d_model), dtype), router)}
+        tensors = {named(f"{prefix}.router.weight")[0]: LazyTensor(TensorSpec((experts, d_model), dtype), router)}
         for weight, matrices, (rows, columns) in (
             ("up", [gate, up], (width, d_model)),
             ("down", [down], (d_model, width)),
@@ -146,13 +146,13 @@ class _Copier:
             cut = partial(self._slices, axis=int(weight == "down"), dtype=dtype)
             stored = named(f"{prefix}.experts.{weight}")
             if "{e}" not in stored[0]:
-                form = Form((experts, len(matrices) * rows, columns), dtype)
-                tensors[stored[0]] = Lazy(form, partial(cut, matrices, range(experts)))
+                spec = TensorSpec((experts, len(matrices) * rows, columns), dtype)
+                tensors[stored[0]] = LazyTensor(spec, partial(cut, matrices, range(experts)))
                 continue
             for expert in range(experts):
                 for name, matrix in zip(stored, matrices, strict=True):
-                    tensors[name.format(e=expert)] = Lazy(
-                        Form((rows, columns), dtype), partial(cut, [matrix], [expert])
+                    tensors[name.format(e=expert)] = LazyTensor(
+                        TensorSpec((rows, columns), dtype), partial(cut, [matrix], [expert])
                     )
         return tensors
 
@@ -162,7 +162,7 @@ class _Copier:
         yield rows.repeat_interleave(slices, 0).to(dtype)
 
     def _slices(
-        self, matrices: list[Lazy], experts: range | list[int], axis: int, dtype: torch.dtype
+        self, matrices: list[LazyTensor], experts: range | list[int], axis: int, dtype: torch.dtype
     ) -> Iterator[Tensor]:
         slices = self._plan.granularity
         for expert in experts:
@@ -171,37 +171,38 @@ class _Copier:
                 yield piece * slices if axis and slices > 1 else piece
 
 
-def _ours(source: Source, plan: _Plan, native: bool) -> tuple[Draft, list[int], int]:
+def _ours(source: Source, plan: _Plan, native: bool) -> tuple[LazyCheckpoint, list[int], int]:
     """The result, its sparse layers and the parameters of one expert."""
-    checkpoint = Checkpoint(source.name)
+    checkpoint = Checkpoint(source)
     config = checkpoint.config
     if config.moe:
         raise ValueError(f"{source.name} has experts already; give a dense model.")
     (sparse, dense), width = plan.layers(config.num_layers), plan.width(config.d_ff)
-    weights, copier = weights_of(checkpoint), _Copier(plan)
+    weights, copier = checkpoint.weights(), _Copier(plan)
     if is_quantized(weights):
         raise ValueError(f"{source.name} is quantised, so its copies could not be trained apart; give its original.")
     for layer in sparse:
         up, down = (weights.pop(f"blocks.{layer}.feed_forward.{name}") for name in ("up", "down"))
-        matrices = [*_split(_matrix(up), config.d_ff, config.d_ff), _matrix(down)]
+        up, down = up.view(up.spec.shape[1:]), down.view(down.spec.shape[1:])  # each is a stack of one expert
+        matrices = [*_split(up, config.d_ff, config.d_ff), down]
         weights |= copier.block(layer, matrices, lambda name: [name])
     moe = MoEConfig(d_model=config.d_model, d_expert=width, num_experts=plan.experts, top_k=plan.top_k)
     config = config.model_copy(update={"moe": moe, "dense_layers": tuple(dense)})
-    return draft_of(config, weights, checkpoint.tokenizer, native=native), sparse, moe.expert_parameters
+    return lazy_checkpoint(config, weights, checkpoint.tokenizer, native=native), sparse, moe.expert_parameters
 
 
-def _theirs(source: Source, plan: _Plan) -> tuple[Draft, list[int], int]:
-    from sparsegate.hf.skeleton import config_of
-    from sparsegate.hf.twins import TWINS, sparse_twin
+def _theirs(source: Source, plan: _Plan) -> tuple[LazyCheckpoint, list[int], int]:
+    from sparsegate.hf.meta_model import config_of
+    from sparsegate.hf.upcycling import MOE_FAMILIES, moe_config
 
-    if (family := str(source.stated.get("model_type"))) not in TWINS:
+    if (family := str(source.config.get("model_type"))) not in MOE_FAMILIES:
         raise ValueError(
-            f"{source.name} is of the family {family!r:.60}, which has experts already or has no exact twin among "
-            f"transformers' MoE families; give a dense model of ours, or one of {', '.join(TWINS)}."
+            f"{source.name} is of the family {family!r:.60}, which has experts already or has no exact match among "
+            f"transformers' MoE families; give a dense model of ours, or one of {', '.join(MOE_FAMILIES)}."
         )
-    config = config_of(source.stated)
+    config = config_of(source.config)
     (sparse, dense), width = plan.layers(config.num_hidden_layers), plan.width(config.intermediate_size)
-    twin = sparse_twin(source.stated, plan.experts, plan.top_k, width, dense)
+    upcycled = moe_config(source.config, plan.experts, plan.top_k, width, dense)
     tensors, copier = _dense_tensors(source), _Copier(plan)
     for layer in range(config.num_hidden_layers):
         prefix = f"blocks.{layer}"
@@ -210,50 +211,45 @@ def _theirs(source: Source, plan: _Plan) -> tuple[Draft, list[int], int]:
             tensors.update(zip(matrices[:2], _split(fused, *[config.intermediate_size] * 2), strict=True))
         if fused := tensors.pop(f"model.layers.{layer}.self_attn.qkv_proj.weight", None):
             heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
-            parts = _split(fused, *(count * twin["head_dim"] for count in heads))
+            parts = _split(fused, *(count * upcycled["head_dim"] for count in heads))
             tensors.update(zip(names.templates(f"{prefix}.attention.qkv"), parts, strict=True))
         if layer in sparse:
             block = [tensors.pop(name) for name in matrices]
-            tensors |= copier.block(layer, block, partial(names.templates, layout=twin["model_type"]))
-            if "shared_expert_intermediate_size" in twin:
-                tensors |= _no_shared_expert(layer, config.hidden_size, block[0].form.dtype)
-    twin["dtype"] = twin.get("dtype") or str(block[0].form.dtype).removeprefix("torch.")
-    return Draft(twin, tensors, source.companions()), sparse, 3 * config.hidden_size * width
+            tensors |= copier.block(layer, block, partial(names.templates, layout=upcycled["model_type"]))
+            if "shared_expert_intermediate_size" in upcycled:
+                tensors |= _no_shared_expert(layer, config.hidden_size, block[0].spec.dtype)
+    upcycled["dtype"] = upcycled.get("dtype") or str(block[0].spec.dtype).removeprefix("torch.")
+    return LazyCheckpoint(upcycled, tensors, TokenizerFiles.read(source.folder)), sparse, 3 * config.hidden_size * width
 
 
-def _dense_tensors(source: Source) -> dict[str, Lazy]:
+def _dense_tensors(source: Source) -> dict[str, LazyTensor]:
     """The tensors that transformers would load, under the names that it gives them."""
-    from sparsegate.hf.skeleton import Skeleton
+    from sparsegate.hf.meta_model import MetaModel
 
-    skeleton = Skeleton(source.stated)
-    tensors = {home: tensor for name, tensor in source.tensors().items() if (home := skeleton.home(name))}
-    tied = {names.HEAD, names.EMBEDDING} if skeleton.model.config.tie_word_embeddings else set()
-    for name, weight in skeleton.weights.items():
+    meta = MetaModel(source.config)
+    tensors = {loaded: tensor for name, tensor in float_tensors(source).items() if (loaded := meta.weight_name(name))}
+    tied = {names.HEAD, names.EMBEDDING} if meta.model.config.tie_word_embeddings else set()
+    for name, weight in meta.weights.items():
         if name not in tensors:
             if name not in tied or not tied & tensors.keys():
                 raise ValueError(f"{source.name} lacks {name}; give a whole checkpoint of a causal language model.")
-        elif (form := tensors[name].form).shape != weight.shape or not form.dtype.is_floating_point:
+        elif (spec := tensors[name].spec).shape != weight.shape or not spec.dtype.is_floating_point:
             raise ValueError(
-                f"{name} of {source.name} is {list(form.shape)} in {form.dtype}, but its config.json implies "
+                f"{name} of {source.name} is {list(spec.shape)} in {spec.dtype}, but its config.json implies "
                 f"{list(weight.shape)} floats; give the weights and the config of one model."
             )
     return tensors
 
 
-def _no_shared_expert(layer: int, d_model: int, dtype: torch.dtype) -> dict[str, Lazy]:
+def _no_shared_expert(layer: int, d_model: int, dtype: torch.dtype) -> dict[str, LazyTensor]:
     """Qwen2-MoE always has a shared expert, which may be 0 wide."""
     shapes = {"shared.up": (0, d_model), "shared.down": (d_model, 0), "shared_gate": (1, d_model)}
     return {
-        name: Lazy.of(torch.zeros(shape, dtype=dtype))
+        name: LazyTensor.of(torch.zeros(shape, dtype=dtype))
         for weight, shape in shapes.items()
         for name in names.templates(f"blocks.{layer}.feed_forward.{weight}")
     }
 
 
-def _matrix(stack: Lazy) -> Lazy:
-    """Our decoder holds a dense block as a stack of one expert."""
-    return Lazy(Form(stack.form.shape[1:], stack.form.dtype), stack.pieces)
-
-
-def _split(matrix: Lazy, *rows: int) -> list[Lazy]:
+def _split(matrix: LazyTensor, *rows: int) -> list[LazyTensor]:
     return [matrix.select(0, torch.arange(start, end)) for start, end in pairwise(accumulate(rows, initial=0))]

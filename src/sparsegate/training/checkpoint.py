@@ -17,7 +17,8 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from sparsegate.layers.shards import is_sharded, local, own_part
-from sparsegate.models.storage import read_tensors, reading, staged, write_tensors
+from sparsegate.models.storage import reading, staged
+from sparsegate.models.tensors import LazyTensor, read_safetensors, write_safetensors
 from sparsegate.parallel import load_shards, save_shards
 from sparsegate.parallel.team import Team
 from sparsegate.training.metrics import check_log
@@ -67,7 +68,8 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
             metadata["shards"] = _Shards(names=list(sharded), files=_sizes(shards), digests=digests).model_dump_json()
         metadata["digest"] = _digest(tensors, metadata)
         with staged(folder) as scratch:
-            write_tensors(scratch / CHECKPOINT_FILE, tensors, metadata)
+            lazy = {name: LazyTensor.of(tensor) for name, tensor in tensors.items()}
+            write_safetensors(scratch / CHECKPOINT_FILE, lazy, metadata)
         for old in [each for each in folder.iterdir() if _SHARDS.fullmatch(each.name) and each != shards]:
             _sync(folder)  # a power cut must not keep this removal and lose the rename
             shutil.rmtree(old, ignore_errors=True)
@@ -87,7 +89,7 @@ def check_checkpoint(folder: Path, run_id: str | None) -> None:
     """Refuse a checkpoint, if there is one, that is damaged, is another run's, or lies beside another log."""
     if not (file := folder / CHECKPOINT_FILE).exists():
         return
-    whole, metadata = read_tensors(file)
+    whole, metadata = _mapped(file)
     position, shards = _described(file, metadata)
     with reading(file):
         # Releases up to 0.2.0 stored neither an id nor digests.
@@ -104,7 +106,7 @@ def check_checkpoint(folder: Path, run_id: str | None) -> None:
 def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> Position:
     """Restore the model, the optimiser and the random generators. A rank reads only its own part of each tensor."""
     file = folder / CHECKPOINT_FILE
-    whole, metadata = read_tensors(file)  # mapped, not read
+    whole, metadata = _mapped(file)
     position, shards = _described(file, metadata)
 
     targets, trained = _changing(model), dict(enumerate(_trained(model)))
@@ -162,6 +164,11 @@ def _described(file: Path, metadata: Mapping[str, str]) -> tuple[Position, _Shar
     with reading(file):
         position = Position.model_validate_json(metadata.get("position", ""))
         return position, _Shards.model_validate_json(metadata.get("shards", "{}"))
+
+
+def _mapped(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    tensors, metadata = read_safetensors(file)
+    return {name: tensor.map() for name, tensor in tensors.items()}, metadata
 
 
 def _trained(model: nn.Module) -> list[Tensor]:

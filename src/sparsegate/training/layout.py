@@ -1,9 +1,8 @@
 """How a run is spread over the processes that it was started with."""
 
 import math
-from contextlib import suppress
 
-from sparsegate.checkpoints import Checkpoint, UnsupportedError
+from sparsegate.checkpoints import Checkpoint, Source
 from sparsegate.models import DecoderConfig
 from sparsegate.parallel.sharding import check_divides
 from sparsegate.training.settings import Settings
@@ -43,7 +42,5 @@ def our_config(settings: Settings) -> DecoderConfig | None:
     """Describe the run's model, unless it will run in transformers."""
     if settings.from_model is None:
         return settings.decoder_config(settings.vocab_size, settings.context)
-    with suppress(UnsupportedError):
-        if (stored := Checkpoint(settings.from_model)).is_ours:
-            return stored.config
-    return None
+    source = Source(settings.from_model)
+    return Checkpoint(source).config if source.is_ours else None

@@ -4,9 +4,8 @@ import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from sparsegate.checkpoints import hub
-from sparsegate.checkpoints.adapters import ADAPTER_WEIGHTS_FILE, Adapter
-from sparsegate.checkpoints.tensors import weight_files
+from sparsegate.checkpoints import Source
+from sparsegate.checkpoints.adapters import Adapter
 from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE, visible_names
 from sparsegate.models.tokenizer_files import TOKENIZER_FILES
 from sparsegate.training.checkpoint import CHECKPOINT_FILE, digest_of
@@ -33,11 +32,11 @@ def continued(folder: Path, asked: Plan) -> Plan:
 
 def checked_base(name: str, recorded: Mapping[str, str]) -> dict[str, str]:
     """The digests of the model that a run starts from, which must be those `recorded`, where there are any."""
-    folder, files = hub.fetch_description(name), {}
-    if adapter := Adapter.find(name):
-        files = _files("adapter", folder, recorded, ADAPTER_FILE, ADAPTER_WEIGHTS_FILE)
-        folder = hub.fetch_description(adapter.base, revision=adapter.revision)
-    files |= _files("base", folder, recorded, CONFIG_FILE, *weight_files(folder))
+    source, files = Source(name), {}
+    if source.is_adapter:
+        files = _files("adapter", source.folder, recorded, ADAPTER_FILE, *source.weight_files())
+        source = Adapter(source).base
+    files |= _files("base", source.folder, recorded, CONFIG_FILE, *source.weight_files())
     digests = {key: digest_of(file) for key, file in files.items()}
     if key := _first_change(digests, recorded):
         raise ValueError(

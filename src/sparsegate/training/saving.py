@@ -4,17 +4,18 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from torch import Tensor
 
-from sparsegate.checkpoints.tensors import Form
-from sparsegate.checkpoints.writing import write_model
 from sparsegate.layers.shards import is_sharded
 from sparsegate.models import Decoder, LanguageModel
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.memory import gibibytes
 from sparsegate.models.storage import output_folder, staged
+from sparsegate.models.tensors import LazyTensor, TensorSpec
 from sparsegate.parallel.storage import pieces_for_lead
 from sparsegate.parallel.team import Team
 from sparsegate.training.settings import Settings
@@ -65,9 +66,9 @@ def _write(model: Decoder, weights: dict[str, Tensor], folder: Path, team: Team)
         coming = pieces_for_lead(weights[name])
         return coming
 
-    forms = {name: Form(tuple(weight.shape), weight.dtype) for name, weight in weights.items()}
+    tensors = {name: LazyTensor(TensorSpec.of(weight), partial(pieces, name)) for name, weight in weights.items()}
     try:
-        write_model(folder, model.config.model_dump_json(indent=2), model.tokenizer, forms, pieces, lambda *_: None)
+        LazyCheckpoint(model.config.model_dump(mode="json"), tensors, model.tokenizer).write(folder)
     except OSError:
         deque(coming, maxlen=0)  # or the ranks that are sending would never hear of it
         team.gather("")

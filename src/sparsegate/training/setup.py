@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from sparsegate import functional
+from sparsegate.checkpoints import Checkpoint, Source
+from sparsegate.checkpoints.precision import Precision
 from sparsegate.layers import MoE
 from sparsegate.loading import load
 from sparsegate.models import Decoder, DecoderConfig, LanguageModel, Tokenizer
@@ -61,7 +63,7 @@ def pretrained_model(
     log.info("Loading %s.", settings.from_model)
     precision = choose_precision(settings, team)
     free = team.each(lambda: free_memory(choose_device(settings.device)))  # before the model takes its part
-    model: Any = team.each(lambda: _load(settings, precision))
+    model: Any = team.each(lambda: _load(settings, precision, expert_ranks))
     if fit_context:
         settings = settings.model_copy(update={"context": min(settings.context, model.max_length)})
     torch.manual_seed(settings.seed)
@@ -89,10 +91,11 @@ def pretrained_model(
     return _step(model, settings, precision, balance), settings
 
 
-def _load(settings: Settings, precision: torch.dtype) -> LanguageModel:
+def _load(settings: Settings, precision: torch.dtype, expert_ranks: int) -> LanguageModel:
     assert settings.from_model is not None
-    if our_config(settings):  # as it is stored it stays memory-mapped, so that a rank reads only its own experts
-        return load(settings.from_model, None, settings.quantize)
+    if our_config(settings):  # a rank reads only its own experts
+        checkpoint = Checkpoint(Source(settings.from_model))
+        return checkpoint.load(Precision(quantize=settings.quantize), map_experts=expert_ranks > 1)
     # Small updates vanish in bfloat16, so only frozen weights may be kept in it.
     dtype = precision if settings.lora else torch.float32
     return load(settings.from_model, dtype, settings.quantize, device=settings.device, prefer_transformers=True)

@@ -10,7 +10,7 @@ import torch
 from sparsegate import functional
 from sparsegate.analysis.sizing import ceilings
 from sparsegate.analysis.sizing.hardware import Achieved, Hardware
-from sparsegate.analysis.sizing.reading import decoder_forms, decoder_outline
+from sparsegate.analysis.sizing.reading import decoder_outline, decoder_specs
 from sparsegate.checkpoints.precision import is_matrix
 from sparsegate.kernels.backends import choose_backend
 from sparsegate.kernels.quantization import BITS
@@ -81,11 +81,11 @@ class _Probe:
         config = _config(width, 1)
         layer_bytes = decoder_outline(config, "probe", torch.float32).weight_bytes(kind)
         config = _config(width, max(round(_PROBE_BYTES / layer_bytes), 1))
-        forms = decoder_forms(config, torch.float32)
-        dtype = forms[kind]["blocks.0.feed_forward.experts.up"].dtype
+        specs = decoder_specs(config, torch.float32)
+        dtype = specs[kind]["blocks.0.feed_forward.experts.up"].dtype
         self.weights = {
-            name: _random(name, form.shape, dtype if is_matrix(name) else form.dtype)
-            for name, form in forms["float32"].items()
+            name: _random(name, spec.shape, dtype if is_matrix(name) else spec.dtype)
+            for name, spec in specs["float32"].items()
         }
         self.model = Decoder.of_weights(config, self.weights, None, "The probe")
         self.outline = decoder_outline(config, "probe", torch.float32)

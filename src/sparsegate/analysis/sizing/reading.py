@@ -14,24 +14,24 @@ import torch
 from sparsegate import functional
 from sparsegate.analysis.sizing.outline import PRECISIONS, Attention, Cached, Held, Outline, Weight
 from sparsegate.analysis.sizing.routing import EvenRouting
-from sparsegate.checkpoints import hub
+from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.families import UnsupportedError, read_config
-from sparsegate.checkpoints.limits import check_sizes, read_stated
+from sparsegate.checkpoints.limits import check_sizes, read_config_file
 from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
-from sparsegate.checkpoints.tensors import Form, stored_tensors
 from sparsegate.kernels.quantization import DTYPES, STEP
 from sparsegate.layers.validation import validate
 from sparsegate.models import Decoder, DecoderConfig
-from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE, read_description, read_json
+from sparsegate.models.storage import CONFIG_FILE, read_description
+from sparsegate.models.tensors import TensorSpec
 from sparsegate.models.weights import without_weights
 
-Source = str | PathLike[str] | Mapping[str, Any] | DecoderConfig
+Model = str | PathLike[str] | Mapping[str, Any] | DecoderConfig
 
 MAX_PARAMETERS = 10**15
 _KINDS = {torch.float32: "float32", **{dtype: kind for kind, dtype in DTYPES.items()}}
 
 
-def read_outline(source: Source) -> Outline:
+def read_outline(source: Model) -> Outline:
     """Outline a hub id, a folder, a config.json, or the contents of one. What cannot be counted raises."""
     if isinstance(source, DecoderConfig):
         source = source.model_dump()
@@ -40,7 +40,7 @@ def read_outline(source: Source) -> Outline:
         check_sizes(stated, "The config")
     else:
         file = _config_file(fspath(source))
-        stated = read_stated(file)
+        stated = read_config_file(file)
     try:
         if "format_version" not in stated and not isinstance(stated.get("model_type"), str):
             raise ValueError(f"it states no model_type, as a model's {CONFIG_FILE} does")
@@ -57,11 +57,11 @@ def _config_file(name: str) -> Path:
         return Path(name)
     if name.endswith(".json"):
         raise FileNotFoundError(f"{name} does not exist; give a {CONFIG_FILE}, a model's folder or a hub id.")
-    folder = hub.fetch_description(name, files=())
-    if not (folder / CONFIG_FILE).is_file():
-        base = read_json(folder / ADAPTER_FILE).get("base_model_name_or_path")
+    source = Source(name, files=())
+    if source.is_adapter:
+        base = source.config.get("base_model_name_or_path")
         raise ValueError(f"{name} is an adapter, with no {CONFIG_FILE}; give its base model, {base}.")
-    return folder / CONFIG_FILE
+    return source.config_file
 
 
 def _check_total(parameters: int) -> None:
@@ -73,12 +73,13 @@ def _ours(stated: Mapping[str, Any], file: Path | None) -> Outline:
     config = read_description(file, DecoderConfig) if file else validate(DecoderConfig, stated)
     if config.moe and config.moe.router == "custom":
         raise ValueError("its router is a custom one, whose parameters a config does not state")
-    if not (file and file.name == CONFIG_FILE and hub.has_weights(file.parent)):
+    source = Source(str(file.parent)) if file and file.name == CONFIG_FILE else None
+    if not (source and source.has_weights):
         return decoder_outline(config, "sparsegate", torch.float32)
     # Our config does not state a precision, but the header of the weights does.
-    stored = stored_tensors(file.parent)
+    stored = {name: tensor.spec for name, tensor in source.tensors().items()}
     dtypes = {each.dtype for name, each in stored.items() if is_matrix(name)}
-    floats = next((dtype for dtype in dtypes if dtype and dtype.is_floating_point), torch.bfloat16)
+    floats = next((dtype for dtype in dtypes if dtype.is_floating_point), torch.bfloat16)
     outline = decoder_outline(config, "sparsegate", floats)
     precision = next((kind for kind in ("int4", "int8") if DTYPES[kind] in dtypes), outline.precision)
     adapters = sum(math.prod(each.shape) for name, each in stored.items() if name.endswith(("_a", "_b")))
@@ -97,18 +98,18 @@ def _theirs(stated: Mapping[str, Any]) -> Outline:
     return decoder_outline(config, stated["model_type"], dtype)
 
 
-def decoder_forms(config: DecoderConfig, stored: torch.dtype) -> dict[str, dict[str, Form]]:
+def decoder_specs(config: DecoderConfig, stored: torch.dtype) -> dict[str, dict[str, TensorSpec]]:
     """The decoder's tensors by precision, as `load` holds them and `quantize` writes them."""
     with without_weights():
         tensors = Decoder(config).state_dict()
-    source = {name: Form(tuple(each.shape), stored) for name, each in tensors.items() if each.is_floating_point()}
-    counters = {name: Form(tuple(each.shape), each.dtype) for name, each in tensors.items() if name not in source}
-    forms = {}
+    source = {name: TensorSpec(tuple(each.shape), stored) for name, each in tensors.items() if each.is_floating_point()}
+    counters = {name: TensorSpec(tuple(each.shape), each.dtype) for name, each in tensors.items() if name not in source}
+    specs = {}
     for name in PRECISIONS:
         precision = Precision(quantize=name) if name in DTYPES else Precision(getattr(torch, name))
         with suppress(ValueError):  # none of its matrices can be quantised
-            forms[name] = precision.forms(config, source) | counters
-    return forms
+            specs[name] = precision.specs(config, source) | counters
+    return specs
 
 
 def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtype) -> Outline:
@@ -116,16 +117,16 @@ def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtyp
     _check_total(config.total_parameters)  # past it, a tensor's size can overflow even on the meta device
     with without_weights():
         parameters = dict(Decoder(config).named_parameters())
-    forms, moe, layers = decoder_forms(config, stored), config.moe, range(config.num_layers)
+    specs, moe, layers = decoder_specs(config, stored), config.moe, range(config.num_layers)
     routing = None
     if moe:
         routing = EvenRouting(moe.num_experts, moe.experts_per_token, moe.d_model, moe.num_groups, moe.top_groups)
     weights = []
-    for name, (shape, _) in forms["float32"].items():
+    for name, (shape, _) in specs["float32"].items():
         routed = routing if ".experts." in name else None
         is_table = name == "embedding" and not config.tie_embeddings
         kept = 0 if name in ("embedding", "head") else _kept(name, shape, routed)
-        held = {precision: _held(each[name]) for precision, each in forms.items()}
+        held = {precision: _held(each[name]) for precision, each in specs.items()}
         weights.append(Weight(math.prod(shape) * (name in parameters), held, int(not is_table), kept, routed))
     return Outline(
         architecture,
@@ -148,14 +149,14 @@ def _transformers_outline(stated: Mapping[str, Any], stored: torch.dtype) -> Out
     can_quantize = any(entry.quantizable and entry.tensor.shape[-1] % STEP == 0 for entry in model.entries)
     for name, tensor, is_parameter, uses, routes, quantizable in model.entries:
         shape, routing = tuple(tensor.shape), routes and EvenRouting(*routes)
-        wide = Form(shape, torch.float32 if tensor.is_floating_point() else tensor.dtype)
-        forms = {"float32": wide, "bfloat16": Form(shape, tensor.dtype)}
+        wide = TensorSpec(shape, torch.float32 if tensor.is_floating_point() else tensor.dtype)
+        specs = {"float32": wide, "bfloat16": TensorSpec(shape, tensor.dtype)}
         for kind in DTYPES if can_quantize else ():
             fits = quantizable and shape[-1] % STEP == 0
-            as_stored = forms[_KINDS.get(stored, "bfloat16")]
-            forms[kind] = Form(functional.quantized_shape(shape, kind), DTYPES[kind]) if fits else as_stored
+            as_stored = specs[_KINDS.get(stored, "bfloat16")]
+            specs[kind] = TensorSpec(functional.quantized_shape(shape, kind), DTYPES[kind]) if fits else as_stored
         kept = 0 if tensor.numel() == model.embedding_parameters else _kept(name, shape, routing)
-        held = {precision: _held(form) for precision, form in forms.items()}
+        held = {precision: _held(spec) for precision, spec in specs.items()}
         weights.append(Weight(tensor.numel() * is_parameter, held, uses, kept, routing))
     max_length = getattr(text, "max_position_embeddings", None)
     return Outline(
@@ -185,8 +186,8 @@ def _notes(options: Mapping[str, Any], architecture: str) -> Iterator[str]:
         yield f"The counts are those of all of {architecture}; the FLOPs and speeds are for text."
 
 
-def _held(form: Form) -> Held:
-    return Held(_KINDS.get(form.dtype, "bfloat16"), form.nbytes)
+def _held(spec: TensorSpec) -> Held:
+    return Held(_KINDS.get(spec.dtype, "bfloat16"), spec.nbytes)
 
 
 def _kept(name: str, shape: tuple[int, ...], routing: EvenRouting | None) -> float:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from sparsegate.analysis.sizing import training
 from sparsegate.analysis.sizing.hardware import HARDWARE, LOCAL, Hardware
 from sparsegate.analysis.sizing.outline import PRECISIONS, Outline
-from sparsegate.analysis.sizing.reading import Source, read_outline
+from sparsegate.analysis.sizing.reading import Model, read_outline
 from sparsegate.analysis.sizing.serving import MAX_BATCH, Server, Serving, spare_bytes
 from sparsegate.analysis.sizing.training import Budget, TrainingMemory
 from sparsegate.checkpoints.precision import Precision, float_dtype
@@ -90,7 +90,7 @@ class Size:
 
 
 def size(
-    model: Source,
+    model: Model,
     hardware: str | Hardware = "h100",
     *,
     dtype: torch.dtype | str | None = None,

@@ -7,11 +7,11 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from sparsegate.hf.skeleton import config_of
+from sparsegate.hf.meta_model import config_of
 
 # The first that can express a model is taken.
 _LLAMA_LIKE = ("mixtral", "qwen2_moe", "granitemoe")
-TWINS = {
+MOE_FAMILIES = {
     "llama": _LLAMA_LIKE,
     "mistral": _LLAMA_LIKE,
     "ministral": _LLAMA_LIKE,
@@ -28,12 +28,12 @@ _INERT = ("pretraining_tp", "original_max_position_embeddings")  # the second is
 _WINDOW = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
 
 
-def sparse_twin(
+def moe_config(
     stated: Mapping[str, Any], experts: int, top_k: int, width: int, dense_layers: Sequence[int]
 ) -> dict[str, Any]:
     """The config.json of an MoE with the dense model's attention and norms, whose routing weights sum to 1."""
     dense, reasons = config_of(stated), []
-    for model_type in TWINS[dense.model_type]:
+    for model_type in MOE_FAMILIES[dense.model_type]:
         known = _options(CONFIG_MAPPING[model_type])
         options, lacking = _carried_over(dense, model_type, known)
         if dense_layers and "mlp_only_layers" not in known:
@@ -66,7 +66,7 @@ def _options(config_class: Any) -> set[str]:
 
 
 def _carried_over(dense: Any, model_type: str, known: set[str]) -> tuple[dict[str, Any], list[str]]:
-    """Every option is stated outright, as the families' defaults differ. Also gives those that the twin lacks."""
+    """Every option is stated outright, as the families' defaults differ. Also gives those that the MoE family lacks."""
     own = {name: getattr(dense, name) for name in sorted(_options(type(dense)).difference(_INERT, _WINDOW))}
     own.pop("head_dim", None)
     lacking = [
@@ -95,7 +95,7 @@ def _carried_over(dense: Any, model_type: str, known: set[str]) -> tuple[dict[st
 
 
 def _window(dense: Any, known: set[str]) -> dict[str, Any] | None:
-    """The options that give a twin the same sliding window in each layer, if it has such."""
+    """The options that give an MoE family the same sliding window in each layer, if it has such."""
     own = _options(type(dense))
     size = dense.sliding_window if "sliding_window" in own else None
     kinds = dense.layer_types if "layer_types" in own else ["sliding_attention"] * dense.num_hidden_layers

@@ -19,7 +19,7 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_nu
 
 
 @contextmanager
-def building() -> Iterator[None]:
+def on_meta_device() -> Iterator[None]:
     """Build on the meta device. Any fault is a ValueError, and transformers' advice on running the model is dropped."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(logging.CRITICAL)
@@ -39,7 +39,7 @@ def config_of(stated: Mapping[str, Any]) -> Any:
         why = "needs custom code, which sparsegate never runs" if "auto_map" in stated else "is not known"
         raise ValueError(f"model_type {model_type!r:.60} {why}; a later transformers may have it")
     kind = transformers.CONFIG_MAPPING[model_type]
-    with building():
+    with on_meta_device():
         return kind.from_dict(kind._decode_special_floats(copy.deepcopy(dict(stated))))  # JSON has no infinity
 
 
@@ -55,19 +55,19 @@ def groups_of(block: Block, config: Any) -> tuple[int, int]:
     return (options["num_group"], options["topk_group"]) if is_limited else (1, 1)
 
 
-class Skeleton:
+class MetaModel:
     """A causal language model on the meta device: which weights it has, and which a stored tensor belongs to."""
 
     def __init__(self, stated: Mapping[str, Any]) -> None:
         config = config_of(stated)
-        with building():
+        with on_meta_device():
             self.model: Any = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
         self.weights: dict[str, torch.Tensor] = self.model.state_dict()
         rules = get_model_conversion_mapping(self.model)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
 
-    def home(self, stored: str) -> str | None:
+    def weight_name(self, stored: str) -> str | None:
         """The weight that `from_pretrained` loads a stored tensor into, if any."""
         for rules in ((self._renamings, self._converters), ([], [])):
             name, _ = rename_source_key(stored, *rules, self.model.base_model_prefix, self.weights)

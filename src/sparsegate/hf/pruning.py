@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from sparsegate.hf.anatomy import find_blocks, is_experts
-from sparsegate.hf.skeleton import EXPERT_COUNTS, Skeleton, groups_of
+from sparsegate.hf.meta_model import EXPERT_COUNTS, MetaModel, groups_of
 
 _TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "top_k_experts")
-_DRAFTING_LAYERS = re.compile(r"num_nextn_predict_layers|mtp_num_hidden_layers|num_mtp_layers|num_mtp_modules")
+_MTP_LAYERS = re.compile(r"num_nextn_predict_layers|mtp_num_hidden_layers|num_mtp_layers|num_mtp_modules")
 _NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _LAYER = re.compile(r"mtp\w*\.|.*?\.\d+\.")
 
@@ -25,7 +25,7 @@ class Place(NamedTuple):
     expert: int | None = None
 
 
-class Shrinkable:
+class PrunableModel:
     """An MoE of transformers, from its config.json.
 
     Attributes:
@@ -34,8 +34,8 @@ class Shrinkable:
     """
 
     def __init__(self, stated: Mapping[str, Any]) -> None:
-        self._stated, self._skeleton = stated, Skeleton(stated)
-        model = self._skeleton.model
+        self._stated, self._meta = stated, MetaModel(stated)
+        model = self._meta.model
         self._family, self._options = model.config.model_type, model.config.get_text_config().to_dict()
         if not any(map(is_experts, model.modules())):
             raise self._refusal("it is dense, or its experts are outside transformers' experts interface")
@@ -66,7 +66,7 @@ class Shrinkable:
 
         change(EXPERT_COUNTS, lambda _: experts)
         change(_TOP_KS, lambda old: min(old, top_k))
-        text.update({name: 0 for name in text if _DRAFTING_LAYERS.fullmatch(name) and text[name]})
+        text.update({name: 0 for name in text if _MTP_LAYERS.fullmatch(name) and text[name]})
         return stated
 
     def places(self, stored: Mapping[str, tuple[int, ...]], experts: int, top_k: int) -> dict[str, Place | None]:
@@ -74,27 +74,27 @@ class Shrinkable:
 
         Layers that draft further tokens are left out: the model never runs them, so their experts have no score.
         """
-        axes = self._axes(Skeleton(self.config(experts, top_k)), self.experts - experts)
-        homes = {name: self._skeleton.home(name) for name in stored}
-        unrun = (_LAYER.match(name) for name, home in homes.items() if home is None and ".experts." in name)
+        axes = self._axes(MetaModel(self.config(experts, top_k)), self.experts - experts)
+        loaded_as = {name: self._meta.weight_name(name) for name in stored}
+        unrun = (_LAYER.match(name) for name, target in loaded_as.items() if target is None and ".experts." in name)
         drafting = tuple({match[0] for match in unrun if match})
         places: dict[str, Place | None] = {}
-        for name, home in homes.items():
-            if home is None or home not in axes:
-                if home or not name.startswith(drafting):
+        for name, target in loaded_as.items():
+            if target is None or target not in axes:
+                if target or not name.startswith(drafting):
                     places[name] = None
             elif number := _NUMBER.search(name):
-                places[name] = Place(axes[home][0], expert=int(number[0]))
+                places[name] = Place(axes[target][0], expert=int(number[0]))
             else:
-                layer, axis = axes[home]
-                places[name] = Place(layer, self._stored_axis(name, stored[name], home, axis))
+                layer, axis = axes[target]
+                places[name] = Place(layer, self._stored_axis(name, stored[name], target, axis))
         return places
 
-    def _axes(self, smaller: Skeleton, removed: int) -> dict[str, tuple[int, int]]:
+    def _axes(self, smaller: MetaModel, removed: int) -> dict[str, tuple[int, int]]:
         """The layer and the axis of each weight that shrinks."""
         prefixes = [block.name.rpartition(".")[0] + "." for block in self._blocks]
         axes = {}
-        for name, weight in self._skeleton.weights.items():
+        for name, weight in self._meta.weights.items():
             losses = [old - new for old, new in zip(weight.shape, smaller.weights[name].shape, strict=True)]
             if any(losses):
                 layers = [layer for layer, prefix in enumerate(prefixes) if name.startswith(prefix)]
@@ -105,10 +105,10 @@ class Shrinkable:
             raise self._refusal("its config states the number of experts in a way that sparsegate does not know")
         return axes
 
-    def _stored_axis(self, name: str, shape: tuple[int, ...], home: str, axis: int) -> int:
+    def _stored_axis(self, name: str, shape: tuple[int, ...], target: str, axis: int) -> int:
         """A file may store matrices transposed, or an expert's apart, but it stacks experts as the model does."""
-        loaded = self._skeleton.weights[home].shape
-        if len(shape) == 2 and shape[::-1] == loaded and self._skeleton.is_converted(name):
+        loaded = self._meta.weights[target].shape
+        if len(shape) == 2 and shape[::-1] == loaded and self._meta.is_converted(name):
             return 1 - axis
         if shape == loaded or (len(loaded) == len(shape) == 3 and shape[axis] == loaded[axis]):
             return axis
