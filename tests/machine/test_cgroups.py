@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparsegate.machine import cgroups
-from sparsegate.models.memory import free_memory, total_memory
+from sparsegate.models.memory import free_memory
 
 CPU, MIB = torch.device("cpu"), 1 << 20
 V1_UNLIMITED = 2**63 - 4096
@@ -38,7 +38,7 @@ def test_the_tightest_of_nested_v2_groups_holds(container):
         "v2/pod/other/memory.max": MIB,
     }
     container("0::/pod/job", {"v2": ("/", "")}, files)
-    assert (free_memory(CPU), total_memory(CPU), cgroups.cpu_quota()) == (30 * MIB, 80 * MIB, 1.5)
+    assert (free_memory(CPU), cgroups.cpu_quota()) == (30 * MIB, 1.5)
 
 
 def test_a_v1_group_is_found_below_the_root_that_a_container_has_mounted(container):
@@ -53,17 +53,17 @@ def test_a_v1_group_is_found_below_the_root_that_a_container_has_mounted(contain
     }
     mounts = {"memory": ("/docker/a", "memory"), "cpu": ("/docker/a", "cpu,cpuacct"), "unified": ("/", "")}
     container("5:cpuset:/\n4:memory:/docker/a/job\n2:cpu,cpuacct:/docker/a/job\n0::/", mounts, files)
-    assert (free_memory(CPU), total_memory(CPU), cgroups.cpu_quota()) == (69 * MIB, 100 * MIB, 3)
+    assert (free_memory(CPU), cgroups.cpu_quota()) == (69 * MIB, 3)
 
 
 def test_a_v1_limit_on_a_group_that_the_container_cannot_see_holds(container):
     stat = f"hierarchical_memory_limit {50 * MIB}\ntotal_rss {70 * MIB}"
     files = {"memory/memory.limit_in_bytes": V1_UNLIMITED, "memory/memory.stat": stat}
     container("4:memory:/task/a", {"memory": ("/task/a", "memory")}, files)
-    assert (free_memory(CPU), total_memory(CPU)) == (0, 50 * MIB)
+    assert free_memory(CPU) == 0
 
 
 @pytest.mark.usefixtures("container")
 def test_a_system_without_control_groups_sets_no_limit():
     assert (list(cgroups.memory_limits()), cgroups.cpu_quota()) == ([], math.inf)
-    assert 0 < free_memory(CPU) <= total_memory(CPU)
+    assert free_memory(CPU) > 0

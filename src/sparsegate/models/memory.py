@@ -14,12 +14,5 @@ def free_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().available, *(max(limit - taken, 0) for limit, taken in memory_limits())])
 
 
-def total_memory(device: torch.device) -> int:
-    """The bytes that the device has, or that a container allows."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1]
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in memory_limits())])
-
-
 def gibibytes(count: int) -> str:
     return f"{count / 2**30:,.2f} GiB"
