@@ -1,8 +1,9 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from sparsegate import hf
-from sparsegate.layers import MoE, MoEConfig, record_routes
+from sparsegate.layers import MoE, MoEConfig, Routes, record_routes, replay_routes
 from sparsegate.models import Decoder, DecoderConfig
 from sparsegate.routes import routed_layers, watch_routes
 from tests.hf.families import EXPERTS, VOCAB, tiny_dense, tiny_model, tokens
@@ -68,11 +69,31 @@ def test_a_skipped_choice_is_no_expert():
     assert torch.equal(expert_ids == EXPERTS, weights == 0)
 
 
-def test_the_callback_may_run_the_experts():
-    model, outputs = decoder(), []
+@pytest.mark.parametrize("build", [decoder, lambda: tiny_model(num_hidden_layers=2)])
+def test_the_callback_may_run_the_experts(build):
+    model, outputs = build(), []
     with watch_routes(model, lambda index, *routes: outputs.append(layers[index].experts(*routes))) as layers:
         model(tokens())
     assert len(outputs) == 2
+
+
+def test_observers_see_a_checkpointed_pass_once_and_its_replayed_routes():
+    moe, x, seen = MoE(8, 4, 4, 1, balance_loss=0, z_loss=0), torch.randn(1, 5, 8, requires_grad=True), []
+    with (
+        replay_routes(moe, Routes.from_ids([torch.full((1, 5, 1), 3)])),
+        watch_routes(moe, lambda index, x, ids, weights: seen.append(ids.flatten().tolist())),
+        record_routes(moe) as routes,
+    ):
+        checkpoint(moe, x, use_reentrant=True).sum().backward()
+    assert seen == [[3] * 5] == routes.layers[0].expert_ids[..., 0].tolist()
+    assert not moe.tape.running
+
+
+def test_a_transformers_model_is_watched_under_a_mask_that_hides_its_padding():
+    model, seen = tiny_model(), []
+    with watch_routes(model, lambda index, x, *_: seen.append(len(x))):
+        model.generate(tokens(), max_new_tokens=2, min_new_tokens=2, cache_implementation="static")
+    assert set(seen) == {18, 2}
 
 
 def test_dense_models_are_refused():

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 
-from sparsegate.layers import MoE
+from sparsegate.layers import MoE, Routing, Tape, Tokens
 from sparsegate.models import LanguageModel
 from sparsegate.models.running import module_of
 
 if TYPE_CHECKING:
-    from sparsegate.hf.hooks import Layer
+    from sparsegate.hf.hooks import LayerAdapter
 
 OnRoutes = Callable[[int, Tensor, Tensor, Tensor], None]
 
@@ -25,15 +25,14 @@ class RoutedLayer(NamedTuple):
     num_experts: int
     experts: nn.Module
     """Its routed experts, called as `experts(x, expert_ids, weights)`."""
-    skips_by_weight: bool = False
-    """Whether a weight of zero is how it says "no expert"."""
+    tape: Tape
 
 
 def routed_layers(model: LanguageModel | nn.Module) -> list[RoutedLayer]:
     """List the model's MoE layers, in order. There is at least one."""
     module = model if isinstance(model, nn.Module) else module_of(model)
     names = {each: name for name, each in module.named_modules()}
-    layers: Sequence[MoE | Layer] = [each for each in names if isinstance(each, MoE)]
+    layers: Sequence[MoE | LayerAdapter] = [each for each in names if isinstance(each, MoE)]
     if any(kind.__name__ == "PreTrainedModel" for each in names for kind in type(each).__mro__):
         from sparsegate.hf.hooks import moe_layers
 
@@ -42,11 +41,8 @@ def routed_layers(model: LanguageModel | nn.Module) -> list[RoutedLayer]:
         raise ValueError("The model is dense, so it has no routes; give a Mixture-of-Experts model.")
     found = []
     for layer in layers:
-        experts, skips = (
-            (layer.experts, False) if isinstance(layer, MoE) else (layer.block.experts, layer.skips_by_weight)
-        )
-        depth = next((int(part) for part in names[experts].split(".") if part.isdecimal()), 0)
-        found.append(RoutedLayer(depth, layer.tape.num_experts, experts, skips))
+        depth = next((int(part) for part in names[layer.experts].split(".") if part.isdecimal()), 0)
+        found.append(RoutedLayer(depth, layer.tape.num_experts, layer.experts, layer.tape))
     return found
 
 
@@ -56,24 +52,15 @@ def watch_routes(model: LanguageModel | nn.Module, on_routes: OnRoutes) -> Itera
 
     `index` is the layer's place in the list that the block is given. `x` is [T, D], and the others are [T, K], where
     the id E means "no expert". The T rows are the pass's [B, L] positions, padding included. A looped model calls back
-    several times a pass for one layer. The callback may itself run the layer's experts, which is not reported.
+    several times a pass for one layer. The callback may itself run the layer's experts, which is not reported,
+    and neither is a pass that activation checkpointing repeats.
     """
-    layers, busy = routed_layers(model), False
+    layers = routed_layers(model)
 
-    def before_experts(index: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        nonlocal busy
-        if busy:
-            return
-        x, expert_ids, weights = args[:3]
-        if layers[index].skips_by_weight:
-            expert_ids = expert_ids.where(weights != 0, layers[index].num_experts)
-        busy = True
-        try:
-            on_routes(index, x, expert_ids, weights)
-        finally:
-            busy = False
+    def observe(index: int, routing: Routing, _: Tokens, x: Tensor) -> None:
+        on_routes(index, x, routing.expert_ids, routing.weights)
 
-    with ExitStack() as hooks:
+    with ExitStack() as observers:
         for index, layer in enumerate(layers):
-            hooks.enter_context(layer.experts.register_forward_pre_hook(partial(before_experts, index)))
+            observers.enter_context(layer.tape.observed(partial(observe, index)))
         yield layers

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from sparsegate.layers import LinearRouter, MoE, Routing, TokenChoiceRouter
 from sparsegate.layers.routers.sinkhorn import sinkhorn_offsets
-from sparsegate.layers.selection import top_indices
+from sparsegate.layers.routing import top_indices
 from tests.layers.builders import WIDTH, batch, small, step, transparent
 
 
@@ -29,7 +29,7 @@ class Sizes(TorchDispatchMode):
 
 def test_a_single_choice_keeps_its_probability_so_that_the_router_learns():
     x = torch.tensor([[math.log(3), 0.0]], requires_grad=True)
-    weight = transparent(2).route(x).weights.sum()
+    weight = transparent(2, balance_loss=0.0).route(x).weights.sum()
     weight.backward()
     assert weight.item() == pytest.approx(0.75)
     assert_close(x.grad, torch.tensor([[0.1875, -0.1875]]))

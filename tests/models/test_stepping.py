@@ -155,9 +155,9 @@ def test_a_hook_added_between_steps_sees_every_later_step():
 def test_routes_recorded_between_steps_are_all_there():
     model = decoder()
     ids, _, cache = started(model)
-    with record_routes(model):
+    with record_routes(model) as routes:
         decode(model, ids, cache)
-        assert len(model.blocks[0].feed_forward.tape.recording) == ids.shape[1]
+    assert routes.layers[0].mask.shape == ids.shape
 
 
 def test_a_replay_owns_its_memory():

@@ -20,11 +20,11 @@ from sparsegate.hf import backend
 from sparsegate.hf.anatomy import freeze
 from sparsegate.hf.balancing import Balancer, balance
 from sparsegate.hf.checkpoints import load
+from sparsegate.hf.hooks import record_routes, replay_routes
 from sparsegate.hf.language_model import CausalLM
 from sparsegate.hf.linears import use_fast_linears
 from sparsegate.hf.lora import add_lora, fuse_lora, load_lora
 from sparsegate.hf.quantization import quantize_experts
-from sparsegate.hf.replay import record_routes, replay_routes
 
 __all__ = [
     "Balancer",

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 
 from sparsegate import layers
-from sparsegate.hf.hooks import Layer, readable_layers_of
+from sparsegate.hf.hooks import LayerAdapter, readable_layers_of
 from sparsegate.hf.routers import routing_bias
 from sparsegate.layers import Balancing, MoE
 from sparsegate.layers.ledger import DATA_PARALLEL
@@ -47,7 +47,7 @@ class Balancer(layers.Balancer):
         **settings: Any,
     ) -> None:
         found = _layers_to_balance(model, settings)
-        self._adapters = [layer for layer in found if isinstance(layer, Layer)]
+        self._adapters = [layer for layer in found if isinstance(layer, LayerAdapter)]
         for layer, each in zip(self._adapters, _settings_by_layer(model, self._adapters, settings), strict=True):
             layer.balance(each)
         self._ledgers = [layer.ledger for layer in self._adapters]
@@ -67,16 +67,16 @@ class Balancer(layers.Balancer):
                 owner[_COEFFICIENT] = owner.pop(f"_own_{_COEFFICIENT}")
 
 
-def _layers_to_balance(model: nn.Module, settings: dict[str, Any]) -> list[MoE | Layer]:
+def _layers_to_balance(model: nn.Module, settings: dict[str, Any]) -> list[MoE | LayerAdapter]:
     found = readable_layers_of(model, "balance")
     validate(Balancing, settings)
-    if settings and not any(isinstance(layer, Layer) for layer in found):
+    if settings and not any(isinstance(layer, LayerAdapter) for layer in found):
         name = next(iter(settings))
         raise ValueError(f"{name} would not apply, as a sparsegate.MoE has its own settings; build it with {name}=.")
     return found
 
 
-def _settings_by_layer(model: nn.Module, adapters: list[Layer], given: dict[str, Any]) -> list[Balancing]:
+def _settings_by_layer(model: nn.Module, adapters: list[LayerAdapter], given: dict[str, Any]) -> list[Balancing]:
     adapted = any(isinstance(module, BaseTunerLayer) for module in model.modules())
     chosen = []
     for layer in adapters:

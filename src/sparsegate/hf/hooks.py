@@ -4,7 +4,7 @@ They are installed on first use and then stay, idle, because a checkpointed back
 """
 
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from sparsegate.hf.anatomy import Block, find_blocks, is_experts, pretrained, probing
 from sparsegate.hf.routers import Formula, expert_scales, read_formula, routing_bias
-from sparsegate.layers import Balancing, Ledger, MoE, Routing, Tape, Tokens, Totals
+from sparsegate.layers import Balancing, Ledger, MoE, Routes, Routing, Tape, Tokens, Totals, replay
 from sparsegate.layers.recomputation import PassLocal
 
 _LAYERS = "_sparsegate_layers"
@@ -53,12 +53,13 @@ class Layout(NamedTuple):
         return Tokens.of((sequences, length), real.to(rows.device))
 
 
-class Layer:
+class LayerAdapter:
     """Adapts one MoE layer. With no `formula` its router could not be read, and its routes can only be recorded."""
 
     def __init__(self, block: Block, router_calls: list[Call], experts_calls: list[Call]) -> None:
         """The calls are those of one trial pass."""
-        self.block, self.layout = block, PassLocal(Layout(0, 0, None))
+        self.block, self.experts = block, block.experts
+        self.layout = PassLocal(Layout(0, 0, None))
         self.calls = len(experts_calls)  # a looped model runs its layers several times
         _, expert_ids, weights = experts_calls[0].args
         self.tape = Tape(len(block.experts.down_proj), expert_ids.shape[1])
@@ -73,11 +74,6 @@ class Layer:
                 self.formula = read_formula(block.router, args, self.tape.num_experts)
                 block.router.register_forward_hook(self._after_router)
 
-    @property
-    def skips_by_weight(self) -> bool:
-        """A family that skips experts writes that as a weight of zero. None of them has a router that can be read."""
-        return self.formula is None
-
     def balance(self, settings: Balancing | None) -> None:
         """Start a new ledger with these settings, or with None stop keeping one."""
         self.ledger, self.is_balanced = Ledger(self.tape.num_experts, settings or Balancing()), settings is not None
@@ -90,15 +86,16 @@ class Layer:
             totals.move_bias(bias, self.ledger.settings.bias_rate)
 
     def _after_router(self, router: nn.Module, args: tuple[Any, ...], output: tuple[Tensor, ...]) -> Any:
-        if self.formula is None or not (self.is_balanced or self.tape.running):
+        replays = self.tape.replay.is_in_use
+        if self.formula is None or not (self.is_balanced or replays):
             return None
         layout = self.layout.get()  # without gradients too, since reentrant checkpointing repeats such a pass
         learning = self.is_balanced and any(self.ledger.follows(each, args[0]) for each in (router, self.block.module))
-        if not (learning or self.tape.running):
+        if not (learning or replays):
             return None
         first, weights, expert_ids = output
         tokens = layout.tokens(first)
-        if self.tape.running and (replayed := self.tape.read(tokens, first.device)):
+        if replays and (replayed := self.tape.read(tokens, first.device)):
             expert_ids = replayed.picks.clamp(max=self.tape.num_experts - 1)
             weights = self.formula.weights(first, expert_ids, expert_scales(router)).to(weights.dtype)
             weights = weights.where(replayed.expert_ids < self.tape.num_experts, 0)
@@ -110,14 +107,17 @@ class Layer:
         return first, weights, expert_ids
 
     def _before_experts(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        if self.tape.recording is not None:
-            expert_ids, weights = args[1:]
-            if self.skips_by_weight:
-                expert_ids = expert_ids.where(weights != 0, self.tape.num_experts)
-            self.tape.write(Routing(expert_ids, weights), self.layout.get().tokens(expert_ids))
+        if not self.tape.observers:
+            return
+        x, expert_ids, weights = args
+        if self.formula is None:  # the families that skip experts, by a weight of zero, are among these
+            expert_ids = expert_ids.where(weights != 0, self.tape.num_experts)
+        # Only a recording needs the padding, which not every mask shows.
+        tokens = self.layout.get().tokens(x) if self.tape.is_recorded else Tokens(1, len(x))
+        self.tape.write(Routing(expert_ids, weights), tokens, x)
 
 
-def layers_of(model: nn.Module) -> list[Layer]:
+def layers_of(model: nn.Module) -> list[LayerAdapter]:
     """The adapters of the MoE layers that text goes through, in order."""
     core = pretrained(model)
     if _LAYERS not in vars(core):
@@ -125,19 +125,19 @@ def layers_of(model: nn.Module) -> list[Layer]:
     return vars(core)[_LAYERS]
 
 
-def moe_layers(model: nn.Module) -> list[MoE | Layer]:
+def moe_layers(model: nn.Module) -> list[MoE | LayerAdapter]:
     """Our own layers and the adapters of transformers', in the order of the model's modules. There is at least one."""
     modules = list(model.modules())
-    found: dict[nn.Module, MoE | Layer] = {each: each for each in modules if isinstance(each, MoE)}
+    found: dict[nn.Module, MoE | LayerAdapter] = {each: each for each in modules if isinstance(each, MoE)}
     if not found or any(map(is_experts, modules)):
-        found |= {layer.block.experts: layer for layer in layers_of(model)}
+        found |= {layer.experts: layer for layer in layers_of(model)}
     return [found[each] for each in modules if each in found]
 
 
-def readable_layers_of(model: nn.Module, purpose: str) -> list[MoE | Layer]:
+def readable_layers_of(model: nn.Module, purpose: str) -> list[MoE | LayerAdapter]:
     layers = moe_layers(model)
     for layer in layers:
-        if isinstance(layer, Layer) and layer.formula is None:
+        if isinstance(layer, LayerAdapter) and layer.formula is None:
             raise ValueError(
                 f"Cannot {purpose} {type(pretrained(model)).__name__}: the router of {layer.block.name} cannot be read "
                 "exactly. That needs routing weights that are the chosen experts' softmax or sigmoid scores, scaled or "
@@ -146,7 +146,27 @@ def readable_layers_of(model: nn.Module, purpose: str) -> list[MoE | Layer]:
     return layers
 
 
-def _install(core: Any) -> list[Layer]:
+def record_routes(model: nn.Module) -> AbstractContextManager[Routes]:
+    """`layers.record_routes` for a transformers model. It takes the padding from `attention_mask`."""
+    return replay.record_routes(model, tapes=_tapes(moe_layers(model)))
+
+
+def replay_routes(model: nn.Module, routes: Routes) -> AbstractContextManager[None]:
+    """`layers.replay_routes` for a transformers model. It takes the padding from `attention_mask`."""
+    return replay.replay_routes(model, routes, tapes=_tapes(readable_layers_of(model, "replay routes in")))
+
+
+def _tapes(layers: list[MoE | LayerAdapter]) -> list[Tape]:
+    for layer in layers:
+        if isinstance(layer, LayerAdapter) and layer.calls > 1:
+            raise ValueError(
+                f"{layer.block.name} runs {layer.calls} times a pass, but routes hold one choice for each token and "
+                "layer; read its routes with sparsegate.routes.watch_routes."
+            )
+    return [layer.tape for layer in layers]
+
+
+def _install(core: Any) -> list[LayerAdapter]:
     blocks = find_blocks(core)
     calls: dict[nn.Module | None, list[Call]] = defaultdict(list)
     with probing(core) as ids:
@@ -154,7 +174,7 @@ def _install(core: Any) -> list[Layer]:
             for module in filter(None, (each for block in blocks for each in (block.router, block.experts))):
                 hooks.enter_context(module.register_forward_hook(partial(_note, calls[module])))
             core(input_ids=ids, use_cache=False)
-        layers = [Layer(each, calls[each.router], calls[each.experts]) for each in blocks if calls[each.experts]]
+        layers = [LayerAdapter(each, calls[each.router], calls[each.experts]) for each in blocks if calls[each.experts]]
     if not layers:
         raise ValueError(f"Text reaches none of the MoE layers of {type(core).__name__}; use a language model.")
     # The inner models, because PEFT bypasses the hooks of the outermost.
@@ -165,7 +185,7 @@ def _install(core: Any) -> list[Layer]:
 
 
 def _before_decoder(
-    layers: list[Layer], is_outermost: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    layers: list[LayerAdapter], is_outermost: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     if not is_outermost and isinstance(kwargs.get("attention_mask"), dict):
         return  # the multimodal model around it made a mask for each kind of layer, from one that we have seen

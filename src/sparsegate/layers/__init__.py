@@ -3,13 +3,14 @@
 from sparsegate.layers.balancer import Balanced, Balancer
 from sparsegate.layers.config import Balancing, MoEConfig
 from sparsegate.layers.experts import Experts
-from sparsegate.layers.ledger import Ledger, Totals
+from sparsegate.layers.ledger import Ledger
 from sparsegate.layers.moe import MoE
 from sparsegate.layers.presets import PRESETS
 from sparsegate.layers.replay import Routes, record_routes, replay_routes
 from sparsegate.layers.routers import LinearRouter, Router, TokenChoiceRouter
 from sparsegate.layers.routing import Routing, Tokens
-from sparsegate.layers.tape import Tape, Track
+from sparsegate.layers.tape import LayerRoutes, Tape
+from sparsegate.layers.totals import Totals
 
 __all__ = [
     "PRESETS",
@@ -17,6 +18,7 @@ __all__ = [
     "Balancer",
     "Balancing",
     "Experts",
+    "LayerRoutes",
     "Ledger",
     "LinearRouter",
     "MoE",
@@ -28,7 +30,6 @@ __all__ = [
     "TokenChoiceRouter",
     "Tokens",
     "Totals",
-    "Track",
     "record_routes",
     "replay_routes",
 ]

@@ -1,4 +1,4 @@
-"""The link between a training loop and the balancing of its MoE layers."""
+"""What a training loop calls to balance its MoE layers."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 
 from sparsegate.layers.accumulation import Accumulation, MicroBatch
 from sparsegate.layers.eagerness import eager
-from sparsegate.layers.ledger import Ledger, Link, Totals
+from sparsegate.layers.ledger import Ledger, StepState
 from sparsegate.layers.moe import MoE
 from sparsegate.layers.shards import local
+from sparsegate.layers.totals import Totals
 
 
 class Balanced(Protocol):
@@ -56,16 +57,17 @@ class Balancer:
                 f"{type(model).__name__} holds no sparsegate.MoE layer, so a Balancer would do nothing; "
                 "pass the model that holds them, or train without one."
             )
-        self._link = Link(group)
+        self._step = StepState(group)
         for layer in self.layers:
-            layer.ledger.link = self._link
+            layer.ledger.step = self._step
             layer.ledger.forget(torch.tensor(True))
         optimizers = list(map(_unwrapped, optimizer if isinstance(optimizer, Sequence) else [optimizer]))
         weights = (weight for each in optimizers for part in each.param_groups for weight in part["params"])
         self._parameters = sorted(weights, key=Tensor.numel)
         self._accumulation = Accumulation()
         self._stepped: Optimizer | None = None  # the optimiser that ended the batch, until the next one begins
-        self._witness: tuple[Tensor, Tensor] | None = None
+        # A small weight, and whether it had a gradient when the last backward pass ended.
+        self._probe: tuple[Tensor, Tensor] | None = None
         self._last: list[Totals] = []
         self._backward_id: int | None = None
         # After the step rather than before it, because an optimiser that takes a closure runs backward inside.
@@ -85,7 +87,7 @@ class Balancer:
             raise ValueError(f"loss has shape {list(loss.shape)}; attach one number, such as loss.mean().")
         if isinstance(scaled_by, int | float) and not 0 <= scaled_by < math.inf:
             raise ValueError(f"scaled_by={scaled_by} is no share of a step; give a factor such as 1 / micro_batches.")
-        if any(layer.ledger.link is not self._link for layer in self.layers):
+        if any(layer.ledger.step is not self._step for layer in self.layers):
             raise RuntimeError("This Balancer was closed, or replaced by a later one; attach the loss to that one.")
         if not loss.requires_grad:
             return loss
@@ -112,13 +114,13 @@ class Balancer:
         for hook in self._hooks:
             hook.remove()
         for layer in self.layers:
-            if layer.ledger.link is self._link:
-                layer.ledger.link = None
+            if layer.ledger.step is self._step:
+                layer.ledger.step = None
 
     def _begin_backward(self, micro_batch: MicroBatch, scaled_by: float | Tensor, grad: Tensor) -> None:
         scale = (grad * scaled_by).detach().reshape(())
         earlier, self._backward_id = self._backward_id, torch._C._current_graph_task_id()
-        if earlier == self._backward_id and self._link.scale != scale:
+        if earlier == self._backward_id and self._step.scale != scale:
             raise RuntimeError(
                 "One backward pass reached two attached losses with different factors, and the auxiliary losses can "
                 "take only one. Attach their sum: balancer.attach(a * first + b * second).backward()."
@@ -129,27 +131,27 @@ class Balancer:
                 layer.ledger.forget(cleared)
         if earlier != self._backward_id:
             self._accumulation.add(micro_batch, cleared)
-        self._link.scale, self._stepped = scale, None
+        self._step.scale, self._stepped = scale, None
         torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
 
     def _gradients_were_cleared(self) -> Tensor | None:
         """A boolean scalar, on the device. None if the step has made none yet."""
-        if self._witness is None:
+        if self._probe is None:
             return None
-        parameter, had_gradient = self._witness
+        parameter, had_gradient = self._probe
         return torch.tensor(True) if parameter.grad is None else had_gradient & ~_has_gradient(parameter.grad)
 
     def _end_backward(self) -> None:
-        self._link.scale = None
-        self._witness = next(((p, _has_gradient(p.grad)) for p in self._parameters if p.grad is not None), None)
+        self._step.scale = None
+        self._probe = next(((p, _has_gradient(p.grad)) for p in self._parameters if p.grad is not None), None)
 
     @torch.no_grad()
     def _end_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if any(layer.ledger.link is not self._link for layer in self.layers):
+        if any(layer.ledger.step is not self._step for layer in self.layers):
             return
         if self._stepped not in (None, optimizer):  # another optimiser has ended this batch
             return
-        self._witness = self._link.scale = None
+        self._probe = self._step.scale = None
         self._accumulation, self._stepped = Accumulation(), optimizer
         own = [layer.ledger.take(self._parameters[0].device) for layer in self.layers]
         if getattr(optimizer, "found_inf", False):  # how GradScaler tells a fused optimiser to skip the step
@@ -161,7 +163,7 @@ class Balancer:
             layer.settle(totals)
 
     def _sum_over_ranks(self, parts: list[Tensor]) -> tuple[Tensor, ...]:
-        return self._link.sum_over_ranks(torch.cat(parts)).split([part.shape[0] for part in parts])
+        return self._step.sum_over_ranks(torch.cat(parts)).split([part.shape[0] for part in parts])
 
 
 def _unwrapped(optimizer: Any) -> Optimizer:

@@ -5,9 +5,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from sparsegate.functional.losses import expert_counts
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.routing import Routing
-from sparsegate.layers.selection import queue_places
 
 Count = TypeVar("Count", int, Tensor)
 
@@ -20,15 +20,17 @@ def slots(tokens: Count, factor: float, config: MoEConfig) -> Count:
 
 def admit(routing: Routing, mask: Tensor | None, config: MoEConfig, training: bool) -> Routing:
     """Turn the picks that are skipped or find their expert full into "no expert". Weights are not renormalised."""
-    picks, nobody = routing.expert_ids, config.num_experts
+    picks, no_expert = routing.expert_ids, config.num_experts
     factor = config.capacity_factor if training else None if config.causal else config.eval_capacity_factor
     ids = picks
     if training and config.skip_below is not None:
-        ids = ids.masked_fill(_skipped(routing.weights.detach(), config.skip_below), nobody)
+        ids = ids.masked_fill(_skipped(routing.weights.detach(), config.skip_below), no_expert)
     if factor is None:
         return routing if ids is picks else routing._replace(expert_ids=ids, picks=picks)
-    overflow = _overflow(picks if config.skipped_fill_slots else ids, routing, mask, factor, config) & (ids != nobody)
-    return routing._replace(expert_ids=ids.masked_fill(overflow, nobody), picks=picks, dropped=overflow.sum())
+    overflow = _overflow(picks if config.skipped_fill_slots else ids, routing, mask, factor, config) & (
+        ids != no_expert
+    )
+    return routing._replace(expert_ids=ids.masked_fill(overflow, no_expert), picks=picks, dropped=overflow.sum())
 
 
 def _skipped(weights: Tensor, threshold: float) -> Tensor:
@@ -49,13 +51,21 @@ def _overflow(ids: Tensor, routing: Routing, mask: Tensor | None, factor: float,
     num_queues = (count // size + 1) * (config.num_experts + 1)
 
     def rank_by_rank(queues: Tensor) -> Tensor:
-        return queue_places(queues.T.flatten(), num_queues)[0].view(top_k, count).T
+        return _queue_places(queues.T.flatten(), num_queues).view(top_k, count).T
 
     if config.drop_order == "position":
-        places = queue_places(queues.flatten(), num_queues)[0].view(count, top_k)
+        places = _queue_places(queues.flatten(), num_queues).view(count, top_k)
     elif config.drop_order == "rank":
         places = rank_by_rank(queues)
     else:
         order = routing.probabilities().detach().amax(-1).argsort(descending=True, stable=True)
         places = torch.empty_like(queues).index_copy(0, order, rank_by_rank(queues[order]))
     return places >= capacity
+
+
+def _queue_places(queues: Tensor, num_queues: int) -> Tensor:
+    """Line up N items, in order, in the given [N] queues. Gives each item's place from 0."""
+    lengths = expert_counts(queues[:, None], num_queues)
+    in_order, order = queues.sort(stable=True)
+    places = torch.arange(queues.shape[0], device=queues.device) - (lengths.cumsum(0) - lengths)[in_order]
+    return places.scatter(0, order, places)

@@ -15,16 +15,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sparsegate.functional import losses
-from sparsegate.layers.config import LOSSES, Balancing
-from sparsegate.layers.routing import Routing, Tokens
-from sparsegate.layers.selection import top_indices
-
-_GAUGES = (*LOSSES, "router_loss", "logit_square")
+from sparsegate.layers.config import Balancing
+from sparsegate.layers.routing import Routing, Tokens, top_indices
+from sparsegate.layers.totals import LOGGED, Totals
 
 
 @dataclass
-class Link:
-    """What a `Balancer` shares with its ledgers."""
+class StepState:
+    """What a `Balancer` shares with its ledgers: the ranks of a step, and the factor of its backward pass."""
 
     group: dist.ProcessGroup | None
     scale: Tensor | None = None
@@ -37,64 +35,15 @@ class Link:
         return values
 
 
-@dataclass(frozen=True)
-class Totals:
-    """A layer's sums over some passes, packed so that ranks can add them up."""
-
-    counts: Tensor
-    """int64: each expert's load, then the dropped picks, the tokens that no expert ran, and the real tokens."""
-    sums: Tensor
-    """float32, weighted by tokens: the gauges, then what the router observed of each expert."""
-
-    @property
-    def load(self) -> Tensor:
-        """[E] picks of each expert, before drops."""
-        return self.counts[:-3]
-
-    @property
-    def tokens(self) -> Tensor:
-        return self.counts[-1]
-
-    @property
-    def observed(self) -> Tensor:
-        """[E], the mean of `Routing.observed`."""
-        return self.sums[len(_GAUGES) :] / self.tokens.clamp(min=1)
-
-    def move_bias(self, bias: Tensor, rate: float) -> None:
-        """Raise the bias of underused experts by `rate`, and lower that of overused ones (arXiv:2408.15664, alg. 1)."""
-        if bias.itemsize < 4:
-            raise TypeError(f"The routing bias has dtype {bias.dtype}, which loses steps of {rate}; keep it float32.")
-        direction = (self.load.sum() - self.load * self.load.shape[0]).sign()
-        bias.detach().add_(direction.to(bias).view_as(bias), alpha=rate)
-
-    def metrics(self, settings: Balancing) -> dict[str, Any]:
-        """Plain numbers, as `Balancer.metrics` describes them."""
-        *load, dropped, unrouted, tokens = self.counts.tolist()
-        picks = max(sum(load), 1)
-        means = dict(zip(_GAUGES, (self.sums[: len(_GAUGES)] / max(tokens, 1)).tolist(), strict=True))
-        return {
-            "tokens": tokens,
-            "load": load,
-            "max_vio": max(max(load) * len(load) / picks - 1, 0.0),
-            "dropped": dropped / picks,
-            "unrouted": unrouted / max(tokens, 1),
-            "entropy": torch.special.entr(torch.tensor(load, dtype=torch.float64) / picks).sum().item(),
-            "dead_experts": load.count(0),
-            "logit_rms": means["logit_square"] ** 0.5,
-            **{name: means[name] for name in settings.coefficients},
-            **({"router_loss": means["router_loss"]} if means["router_loss"] else {}),
-        }
-
-
 class Ledger:
-    """Keeps the accounts of one router, ours or another library's, between optimiser steps."""
+    """Applies the auxiliary losses of one router, ours or another library's, and counts its load over a step."""
 
     def __init__(self, num_experts: int, settings: Balancing) -> None:
         self.num_experts = num_experts
         self.settings = settings
-        self.link: Link | None = None
+        self.step: StepState | None = None
         self._pending: Totals | None = None
-        self._votes: Tensor | None = None  # the step's choices so far on all ranks, for the global-batch scope
+        self._step_choices: Tensor | None = None  # the step's choices so far on all ranks, for the global-batch scope
         # A compiled backward finds this ledger by the key. As a tensor, it lets layers share one compiled graph; as
         # one that needs a gradient, it brings backward here even when the routing weights need none.
         key = next(_keys)
@@ -110,12 +59,12 @@ class Ledger:
 
         Call it in training passes only. Padding need not be masked out of `routing` beforehand.
         """
-        settings, nobody, mask = self.settings, self.num_experts, tokens.mask
-        picks = _real(routing.before_drops(), mask, nobody)
+        settings, experts, mask = self.settings, self.num_experts, tokens.mask
+        picks = _real(routing.before_drops(), mask, experts)
         zero = routing.weights.new_zeros((), dtype=torch.float32)
-        _check_width("smooth_load", routing.smooth_load, nobody)
-        _check_width("observed", routing.observed, nobody)
-        values, price, votes = self._losses(routing, picks, tokens)
+        _check_width("smooth_load", routing.smooth_load, experts)
+        _check_width("observed", routing.observed, experts)
+        values, scaled_probs, choices = self._losses(routing, picks, tokens)
         loss = zero if routing.loss is None else routing.loss
         for name, value in values.items():
             loss = loss + getattr(settings, name) * value
@@ -125,21 +74,22 @@ class Ledger:
                 values["router_loss"] = routing.loss
             if routing.logits is not None:
                 values["logit_square"] = losses.token_mean(losses.widen(routing.logits).square(), mask).mean()
-            gauges = torch.stack([values.get(name, zero).float() for name in _GAUGES])
-            observed = zero.expand(nobody) if routing.observed is None else routing.observed.float()
+            logged = torch.stack([values.get(name, zero).float() for name in LOGGED])
+            observed = zero.expand(experts) if routing.observed is None else routing.observed.float()
             real = picks.new_full((), picks.shape[0]) if mask is None else mask.sum()
-            routed = (_real(routing.expert_ids, mask, nobody) < nobody).float().amax(-1).sum(dtype=torch.int64)
+            routed = (_real(routing.expert_ids, mask, experts) < experts).float().amax(-1).sum(dtype=torch.int64)
             dropped = torch.zeros_like(real) if routing.dropped is None else routing.dropped
-            counts = torch.cat([losses.expert_counts(picks, nobody), torch.stack([dropped, real - routed, real])])
-            means = torch.cat([gauges, observed])
+            counts = torch.cat([losses.expert_counts(picks, experts), torch.stack([dropped, real - routed, real])])
+            means = torch.cat([logged, observed])
 
-        return _Tap.apply(routing.weights, loss, price, self._key, counts, means, votes, self._is_required(routing))
+        required = self._is_required(routing)
+        return _AuxiliaryLoss.apply(routing.weights, loss, scaled_probs, self._key, counts, means, choices, required)
 
     def follows(self, layer: nn.Module, x: Tensor) -> bool:
         """Whether a pass of the router's layer is to be tracked: one in training, that backward will come through."""
         if not (layer.training and torch.is_grad_enabled()):
             return False
-        if getattr(layer, "_is_replica", False) and self.link is not None:
+        if getattr(layer, "_is_replica", False) and self.step is not None:
             raise RuntimeError(DATA_PARALLEL)
         return x.requires_grad or any(weight.requires_grad for weight in layer.parameters())
 
@@ -156,7 +106,7 @@ class Ledger:
 
     def take(self, device: torch.device) -> Totals:
         """The totals of the passes since the last call, on `device`."""
-        pending, self._pending, self._votes = self._pending or self._nothing(device), None, None
+        pending, self._pending, self._step_choices = self._pending or Totals.zeros(self.num_experts, device), None, None
         return Totals(pending.counts.to(device), pending.sums.to(device))
 
     def forget(self, condition: Tensor) -> None:
@@ -167,42 +117,38 @@ class Ledger:
 
         if self._pending is not None:
             self._pending = Totals(cleared(self._pending.counts), cleared(self._pending.sums))
-        if self._votes is not None:
-            self._votes = cleared(self._votes)
+        if self._step_choices is not None:
+            self._step_choices = cleared(self._step_choices)
 
     def _is_required(self, routing: Routing) -> bool:
         """Whether training would go wrong without a Balancer."""
         stateful = routing.loss is not None or routing.observed is not None
         return bool(self.settings.coefficients) or self.settings.bias_rate > 0 or stateful
 
-    def _nothing(self, device: torch.device) -> Totals:
-        counts = torch.zeros(self.num_experts + 3, dtype=torch.int64, device=device)
-        return Totals(counts, counts.new_zeros(len(_GAUGES) + self.num_experts, dtype=torch.float32))
-
     def _losses(
         self, routing: Routing, picks: Tensor, tokens: Tokens
     ) -> tuple[dict[str, Tensor], Tensor | None, Tensor | None]:
         """The configured losses, without coefficients.
 
-        A global-batch balance loss is not among them: its f is known only in backward. For it come E * P, the price
-        of each expert, and this pass's counts towards f.
+        A global-batch balance loss is not among them: its f is known only in backward. For it come its two factors:
+        E * P, and this pass's counts towards f.
         """
-        settings, nobody, mask = self.settings, self.num_experts, tokens.mask
-        values, price, votes = {}, None, None
+        settings, experts, mask = self.settings, self.num_experts, tokens.mask
+        values, scaled_probs, choices = {}, None, None
         if settings.balance_loss or settings.device_loss:
             probs, ids = routing.probabilities(), picks
-            _check_width("logits" if routing.probs is None else "probs", probs, nobody)
+            _check_width("logits" if routing.probs is None else "probs", probs, experts)
             if settings.balance_counts == "first":
                 ids = picks[:, :1]
             elif settings.balance_counts == "top":
-                _check_width("logits", logits := routing.require("logits"), nobody)
-                ids = _real(top_indices(logits, picks.shape[1]), mask, nobody)
+                _check_width("logits", logits := routing.require("logits"), experts)
+                ids = _real(top_indices(logits, picks.shape[1]), mask, experts)
             shape = (tokens.sequences, tokens.length)
             batch = probs.unflatten(0, shape), ids.unflatten(0, shape)
             flags = None if mask is None else mask.view(shape)
             each = settings.balance_scope == "sequence"
             if settings.balance_loss and settings.balance_scope == "global-batch":
-                price, votes = nobody * losses.token_mean(probs, mask), losses.expert_counts(ids, nobody)
+                scaled_probs, choices = experts * losses.token_mean(probs, mask), losses.expert_counts(ids, experts)
             elif settings.balance_loss:
                 values["balance_loss"] = losses.balance_loss(*batch, flags, per_sequence=each)
             if settings.device_loss:
@@ -210,31 +156,31 @@ class Ledger:
         if settings.z_loss:
             values["z_loss"] = losses.z_loss(routing.require("logits"), mask)
         if settings.importance_loss:
-            values["importance_loss"] = losses.importance_loss(routing.weights, picks, nobody)
+            values["importance_loss"] = losses.importance_loss(routing.weights, picks, experts)
         if settings.load_loss:
             values["load_loss"] = losses.cv_squared(routing.require("smooth_load"))
-        return values, price, votes
+        return values, scaled_probs, choices
 
-    def _enter(
-        self, counts: Tensor, means: Tensor, price: Tensor | None, votes: Tensor | None, required: bool
+    def _backward(
+        self, counts: Tensor, means: Tensor, scaled_probs: Tensor | None, choices: Tensor | None, required: bool
     ) -> tuple[Tensor, Tensor]:
-        """Count one pass, in backward. Gives the gradients of its loss and of its prices."""
-        link, price_grad = self.link, means.new_zeros(self.num_experts)
-        if link is None or link.scale is None:
+        """Count one pass, in backward. Gives the gradients of its loss and of its E * P."""
+        step, probs_grad = self.step, means.new_zeros(self.num_experts)
+        if step is None or step.scale is None:
             if required:
-                raise RuntimeError(_NO_BALANCER if link is None else _NO_ATTACH)
-            return means.new_zeros(()), price_grad
-        scale = link.scale.to(means, copy=True)
-        if price is not None and votes is not None:
-            votes = link.sum_over_ranks(votes)
-            self._votes = votes.clone() if self._votes is None else self._votes + votes
-            shares = (self._votes / self._votes.sum().clamp(min=1)).float()
-            price_grad = scale * self.settings.balance_loss * shares
+                raise RuntimeError(_NO_BALANCER if step is None else _NO_ATTACH)
+            return means.new_zeros(()), probs_grad
+        scale = step.scale.to(means, copy=True)
+        if scaled_probs is not None and choices is not None:
+            choices = step.sum_over_ranks(choices)
+            self._step_choices = choices.clone() if self._step_choices is None else self._step_choices + choices
+            shares = (self._step_choices / self._step_choices.sum().clamp(min=1)).float()
+            probs_grad = scale * self.settings.balance_loss * shares
             means = means.clone()
-            means[_GAUGES.index("balance_loss")] = (shares * price).sum()
-        before = self._pending or self._nothing(counts.device)
+            means[LOGGED.index("balance_loss")] = (shares * scaled_probs).sum()
+        before = self._pending or Totals.zeros(self.num_experts, counts.device)
         self._pending = Totals(before.counts + counts, before.sums + means * counts[-1])
-        return scale, price_grad
+        return scale, probs_grad
 
 
 _keys = itertools.count()
@@ -267,29 +213,35 @@ def _check_width(field: str, values: Tensor | None, num_experts: int) -> None:
         )
 
 
-def _real(ids: Tensor, mask: Tensor | None, nobody: int) -> Tensor:
-    return ids.long() if mask is None else ids.long().where(mask[:, None], nobody)
+def _real(ids: Tensor, mask: Tensor | None, num_experts: int) -> Tensor:
+    return ids.long() if mask is None else ids.long().where(mask[:, None], num_experts)
 
 
-@torch.library.custom_op("sparsegate::enter_pass", mutates_args=())
-def _enter_pass(
-    grad: Tensor, key: Tensor, counts: Tensor, means: Tensor, price: Tensor | None, votes: Tensor | None, required: bool
+@torch.library.custom_op("sparsegate::balance_backward", mutates_args=())
+def _balance_backward(
+    grad: Tensor,
+    key: Tensor,
+    counts: Tensor,
+    means: Tensor,
+    scaled_probs: Tensor | None,
+    choices: Tensor | None,
+    required: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`Ledger._enter`, opaque to the compiler: taking `grad` keeps it in backward, and the key's gradient alive."""
+    """`Ledger._backward`, opaque to the compiler: taking `grad` keeps it in backward, and the key's gradient alive."""
     ledger = _ledgers.get(int(key))
     if ledger is None:  # the layer is gone, and only its graph is left
         if required:
             raise RuntimeError(_NO_BALANCER)
         return means.new_zeros(()), means.new_zeros(counts.shape[0] - 3), torch.zeros_like(key)
-    return *ledger._enter(counts, means, price, votes, required), torch.zeros_like(key)
+    return *ledger._backward(counts, means, scaled_probs, choices, required), torch.zeros_like(key)
 
 
-@_enter_pass.register_fake
+@_balance_backward.register_fake
 def _(grad: Tensor, key: Tensor, counts: Tensor, means: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return means.new_empty(()), means.new_empty(counts.shape[0] - 3), torch.empty_like(key)
 
 
-class _Tap(torch.autograd.Function):
+class _AuxiliaryLoss(torch.autograd.Function):
     """The identity on the routing weights, whose backward also starts that of the auxiliary loss."""
 
     @staticmethod
@@ -297,20 +249,22 @@ class _Tap(torch.autograd.Function):
         ctx: Any,
         weights: Tensor,
         loss: Tensor,
-        price: Tensor | None,
+        scaled_probs: Tensor | None,
         key: Tensor,
         counts: Tensor,
         means: Tensor,
-        votes: Tensor | None,
+        choices: Tensor | None,
         required: bool,
     ) -> Tensor:
-        ctx.save_for_backward(key, counts, means, price, votes)
+        ctx.save_for_backward(key, counts, means, scaled_probs, choices)
         ctx.required = required
         return weights.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        key, counts, means, price, votes = ctx.saved_tensors
+        key, counts, means, scaled_probs, choices = ctx.saved_tensors
         with torch.no_grad():
-            scale, price_grad, key_grad = _enter_pass(grad, key, counts, means, price, votes, ctx.required)
-        return grad, scale, None if price is None else price_grad, key_grad, None, None, None, None
+            scale, probs_grad, key_grad = _balance_backward(
+                grad, key, counts, means, scaled_probs, choices, ctx.required
+            )
+        return grad, scale, None if scaled_probs is None else probs_grad, key_grad, None, None, None, None

@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -10,15 +11,15 @@ from sparsegate.functional.losses import widen
 from sparsegate.kernels.backends import BACKENDS
 from sparsegate.layers.capacity import admit
 from sparsegate.layers.config import MoEConfig
-from sparsegate.layers.dispatch import Dispatch
 from sparsegate.layers.experts import Experts
 from sparsegate.layers.initialization import initialize
-from sparsegate.layers.ledger import Ledger, Totals
+from sparsegate.layers.ledger import Ledger
 from sparsegate.layers.presets import preset_settings
 from sparsegate.layers.routers import ROUTERS, RouterFactory
 from sparsegate.layers.routers.base import project
 from sparsegate.layers.routing import Routing, Tokens
 from sparsegate.layers.tape import Tape
+from sparsegate.layers.totals import Totals
 from sparsegate.layers.validation import validate
 
 
@@ -70,7 +71,7 @@ class MoE(nn.Module):
         self.shared_gate = nn.Parameter(torch.empty(1, config.d_model)) if config.shared_gate else None
         if self.shared_gate is not None:
             initialize(self.shared_gate, config)
-        self.dispatch = Dispatch()
+        self.dispatcher: Callable[..., Tensor] | None = None  # `parallel.shard` sets one, for experts on other ranks
         self.ledger = Ledger(config.num_experts, config)
         choices = config.num_experts if config.router == "expert-choice" else config.top_k
         self.tape = Tape(config.num_experts, choices, abstains=config.router in ("expert-choice", "custom"))
@@ -107,13 +108,11 @@ class MoE(nn.Module):
         rows, tokens = self._flatten(x, mask, token_ids)
         with _without_autocast(x.device):
             routing = self._route(rows, tokens)
-            if self.tape.running:
-                self.tape.write(routing, tokens)
             weights = self.ledger.track(routing, tokens) if self.ledger.follows(self, rows) else routing.weights
+        if self.tape.running:
+            self.tape.write(routing, tokens, rows)
         shared = None if self.shared is None else self._run_shared
-        return self.dispatch.run(self.experts, rows, routing.expert_ids, weights, routing.max_rows, shared).reshape(
-            x.shape
-        )
+        return self._run_experts(rows, routing.expert_ids, weights, routing.max_rows, shared).reshape(x.shape)
 
     def route(self, x: Tensor, mask: Tensor | None = None, token_ids: Tensor | None = None) -> Routing:
         """The routing that `forward` would use, with the tokens flattened to T rows. It is not recorded.
@@ -135,7 +134,7 @@ class MoE(nn.Module):
         count = self.config.num_experts
         ids = torch.arange(count, device=x.device).repeat(rows.shape[0])[:, None]
         weights = torch.ones_like(ids, dtype=torch.float32)
-        outputs = self.dispatch.run(self.experts, rows.repeat_interleave(count, 0), ids, weights)
+        outputs = self._run_experts(rows.repeat_interleave(count, 0), ids, weights)
         return outputs.view(*x.shape[:-1], count, x.shape[-1])
 
     def settle(self, totals: Totals) -> None:
@@ -157,32 +156,43 @@ class MoE(nn.Module):
         return rows if tokens.mask is None else rows.where(tokens.mask[:, None], 0), tokens
 
     def _route(self, rows: Tensor, tokens: Tokens) -> Routing:
-        config, nobody = self.config, self.config.num_experts
+        config, no_expert = self.config, self.config.num_experts
         replayed = self.tape.read(tokens, rows.device) if self.tape.running else None
         routing: Routing = self.router(widen(rows), tokens, None if replayed is None else replayed.picks)
         chosen = routing.expert_ids
         if tokens.mask is not None:
-            routing = routing._replace(expert_ids=chosen.where(tokens.mask[:, None], nobody))
+            routing = routing._replace(expert_ids=chosen.where(tokens.mask[:, None], no_expert))
         if replayed is not None:
             routing = routing._replace(expert_ids=replayed.expert_ids, picks=routing.expert_ids)
         elif config.router != "expert-choice":  # whose experts keep to their capacity themselves
             routing = admit(routing, tokens.mask, config, self.training)
         if routing.expert_ids is not chosen:
-            routing = routing._replace(weights=routing.weights.where(routing.expert_ids != nobody, 0))
+            routing = routing._replace(weights=routing.weights.where(routing.expert_ids != no_expert, 0))
         if config.routed_scale != 1:
             routing = routing._replace(weights=routing.weights * config.routed_scale)
         return routing
 
+    def _run_experts(
+        self,
+        rows: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor,
+        max_rows: int | None = None,
+        shared: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        if self.dispatcher is not None:
+            return self.dispatcher(self.experts, rows, expert_ids, weights, shared)
+        y: Tensor = self.experts(rows, expert_ids, weights, max_rows)
+        return y if shared is None else y + shared(rows)
+
     def _run_shared(self, rows: Tensor) -> Tensor:
         assert self.shared is not None
-        return self.shared(rows, *self._route_shared(rows))
-
-    def _route_shared(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         ids = rows.new_zeros(rows.shape[0], 1, dtype=torch.int64)
         if self.shared_gate is None:
-            return ids, torch.ones_like(ids, dtype=torch.float32)
+            return self.shared(rows, ids, torch.ones_like(ids, dtype=torch.float32))
         with _without_autocast(rows.device):
-            return ids, project(self.router, widen(rows), self.shared_gate).sigmoid()
+            gate = project(self.router, widen(rows), self.shared_gate).sigmoid()
+        return self.shared(rows, ids, gate)
 
 
 def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:

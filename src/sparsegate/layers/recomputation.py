@@ -34,8 +34,9 @@ class PassLocal(Generic[Value]):
         return type(self), (self._default,)  # a copy has no passes of its own
 
     @property
-    def has_pending_passes(self) -> bool:
-        return bool(self._reads)
+    def is_in_use(self) -> bool:
+        """Whether a pass, new or repeated, could read anything but the default."""
+        return self.current is not self._default or bool(self._reads)
 
     def set(self, value: Value) -> None:
         self.current = value

@@ -5,7 +5,7 @@ weights, the kernels or the padding have changed since.
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from sparsegate.layers.moe import MoE
-from sparsegate.layers.tape import Tape, Track
+from sparsegate.layers.tape import LayerRoutes, Recorder, Tape
 
 
 @dataclass
 class Routes:
     """The routes of a batch through each layer. Index it like [B, L] token ids to take a part: `routes[:2, :-1]`."""
 
-    layers: list[Track] = field(default_factory=list)
+    layers: list[LayerRoutes] = field(default_factory=list)
 
     @classmethod
     def from_ids(cls, expert_ids: Iterable[Tensor], mask: Tensor | None = None) -> Self:
         """Routes that another engine recorded: [B, L, K] ids for each layer, and a [B, L] mask of real tokens."""
-        tracks = []
+        layers = []
         for ids in expert_ids:
             real = torch.ones_like(ids[..., 0], dtype=torch.bool) if mask is None else mask.bool()
             if ids.is_floating_point() or real.shape != ids.shape[:-1]:
@@ -33,11 +33,11 @@ class Routes:
                     f"Got {ids.dtype} ids of shape {list(ids.shape)} with a mask of shape {list(real.shape)}; "
                     "pass integer [B, L, K] ids and a [B, L] mask."
                 )
-            tracks.append(Track(ids, real, ids))
-        return cls(tracks)
+            layers.append(LayerRoutes(ids, real, ids))
+        return cls(layers)
 
     def __getitem__(self, index: Any) -> "Routes":
-        return Routes([track[index] for track in self.layers])
+        return Routes([layer[index] for layer in self.layers])
 
 
 @contextmanager
@@ -51,20 +51,16 @@ def record_routes(model: nn.Module, *, tapes: Iterable[Tape] | None = None) -> I
         tapes: The tapes to record on, in place of those of the model's `MoE` layers.
     """
     tapes = _tapes(model, tapes)
-    if any(tape.recording is not None for tape in tapes):
+    if any(tape.is_recorded for tape in tapes):
         raise RuntimeError("The model is already recording routes; end that block before starting another.")
-    routes = Routes()
-    recordings: list[list[Track]] = [[] for _ in tapes]
-    for tape, recording in zip(tapes, recordings, strict=True):
-        tape.recording = recording
-    try:
+    routes, recorders = Routes(), [Recorder(tape.num_experts) for tape in tapes]
+    with ExitStack() as observers:
+        for tape, recorder in zip(tapes, recorders, strict=True):
+            observers.enter_context(tape.observed(recorder))
         yield routes
-    finally:
-        for tape in tapes:
-            tape.recording = None
-    if not all(recordings):
-        raise RuntimeError(f"MoE layer {recordings.index([])} never ran; run the model inside the record_routes block.")
-    routes.layers.extend(map(_join, recordings))
+    if idle := [index for index, recorder in enumerate(recorders) if not recorder.passes]:
+        raise RuntimeError(f"MoE layer {idle[0]} never ran; run the model inside the record_routes block.")
+    routes.layers.extend(recorder.joined() for recorder in recorders)
 
 
 @contextmanager
@@ -80,22 +76,15 @@ def replay_routes(model: nn.Module, routes: Routes, *, tapes: Iterable[Tape] | N
         tapes: The tapes to play on, in place of those of the model's `MoE` layers.
     """
     tapes = _tapes(model, tapes)
-    if any(tape.replaying.current is not None for tape in tapes):
-        raise RuntimeError("The model is already replaying routes; end that block before starting another.")
     if len(routes.layers) != len(tapes):
         raise ValueError(
             f"The routes are for {len(routes.layers)} layers, but the model has {len(tapes)}; "
             "replay routes from the same architecture, after their record_routes block has ended."
         )
-    for tape, track in zip(tapes, routes.layers, strict=True):
-        tape.check(track)
-    for tape, track in zip(tapes, routes.layers, strict=True):
-        tape.replaying.set(track)
-    try:
+    with ExitStack() as replays:
+        for tape, layer in zip(tapes, routes.layers, strict=True):
+            replays.enter_context(tape.replaying(layer))
         yield
-    finally:
-        for tape in tapes:
-            tape.replaying.set(None)
 
 
 def _tapes(model: nn.Module, given: Iterable[Tape] | None) -> list[Tape]:
@@ -103,10 +92,3 @@ def _tapes(model: nn.Module, given: Iterable[Tape] | None) -> list[Tape]:
     if not tapes:
         raise ValueError(f"{type(model).__name__} holds no sparsegate.MoE layer; pass the model that holds them.")
     return tapes
-
-
-def _join(passes: list[Track]) -> Track:
-    ran = torch.cat([track.expert_ids for track in passes], 1)
-    dropless = all(track.picks is track.expert_ids for track in passes)
-    picks = ran if dropless else torch.cat([track.picks for track in passes], 1)
-    return Track(ran, torch.cat([track.mask for track in passes], 1), picks)

@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from sparsegate.functional.losses import token_mask, widen
+from sparsegate.functional.routing import can_fuse_routing, fused_top_k
 
 
 class Tokens(NamedTuple):
@@ -72,3 +74,13 @@ class Routing(NamedTuple):
                 "return it from the router, or switch off the loss or drop order that reads it."
             )
         return value
+
+
+def top_indices(scores: Tensor, k: int) -> Tensor:
+    """The indices of the k largest scores along the last axis, largest first."""
+    scores = scores.detach()
+    # On a CPU, torch's topk sorts row by row, which costs several times as much.
+    with torch.no_grad():
+        if can_fuse_routing(scores):
+            return fused_top_k(scores, k, renormalize=True)[0]
+    return scores.topk(k).indices

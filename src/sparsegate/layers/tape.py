@@ -1,5 +1,7 @@
-"""Recorded routes, and the part of a layer that records or replays them."""
+"""The one place where a layer's routes are observed or replayed."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,9 +12,12 @@ from sparsegate.layers.eagerness import eager
 from sparsegate.layers.recomputation import PassLocal
 from sparsegate.layers.routing import Routing, Tokens
 
+Observer = Callable[[Routing, Tokens, Any], None]
+"""It is given the routing of each pass, its tokens, and the experts' input [T, D] if the layer offers it."""
+
 
 @dataclass(frozen=True)
-class Track:
+class LayerRoutes:
     """One layer's routes for B sequences of length L."""
 
     expert_ids: Tensor
@@ -22,8 +27,8 @@ class Track:
     picks: Tensor
     """[B, L, K] experts that the router chose, before any skip or drop."""
 
-    def __getitem__(self, index: Any) -> "Track":
-        return Track(self.expert_ids[index], self.mask[index], self.picks[index])
+    def __getitem__(self, index: Any) -> "LayerRoutes":
+        return LayerRoutes(self.expert_ids[index], self.mask[index], self.picks[index])
 
 
 class Replayed(NamedTuple):
@@ -36,10 +41,10 @@ class Replayed(NamedTuple):
 
 
 class Tape:
-    """Records and replays the routes of one router, ours or another library's.
+    """Shows the routes of one router, ours or another library's, to observers, and holds the routes to replay.
 
     While `running`, the layer calls `read` before it chooses experts and `write` after. A pass that activation
-    checkpointing repeats is not recorded again, and is given the routes that the original pass was given.
+    checkpointing repeats is not observed again, and is given the routes that the original pass was given.
 
     Args:
         abstains: whether the router itself may pick "no expert" for a real token.
@@ -49,8 +54,9 @@ class Tape:
         self.num_experts = num_experts
         self.choices = choices
         self.abstains = abstains
-        self.recording: list[Track] | None = None
-        self.replaying = PassLocal[Track | None](None)
+        self.observers: list[Observer] = []
+        self.replay = PassLocal[LayerRoutes | None](None)
+        self._is_writing = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.num_experts, self.choices, self.abstains)  # nothing would ever stop a copy
@@ -58,11 +64,34 @@ class Tape:
     @property
     def running(self) -> bool:
         """Whether `read` or `write` has anything to do. Compiled code leaves its graph for both."""
-        return self.recording is not None or self.replaying.current is not None or self.replaying.has_pending_passes
+        return bool(self.observers) or self.replay.is_in_use
 
-    def check(self, track: Track) -> None:
+    @property
+    def is_recorded(self) -> bool:
+        return any(isinstance(each, Recorder) for each in self.observers)
+
+    @contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        self.observers.append(observer)
+        try:
+            yield
+        finally:
+            self.observers.remove(observer)
+
+    @contextmanager
+    def replaying(self, routes: LayerRoutes) -> Iterator[None]:
+        if self.replay.current is not None:
+            raise RuntimeError("The model is already replaying routes; end that block before starting another.")
+        self._check(routes)
+        self.replay.set(routes)
+        try:
+            yield
+        finally:
+            self.replay.set(None)
+
+    def _check(self, routes: LayerRoutes) -> None:
         """Refuse routes that this router could not have chosen."""
-        ids = track.picks[track.mask].long()
+        ids = routes.picks[routes.mask].long()
         if ids.shape[-1] != self.choices:
             raise ValueError(
                 f"The routes have {ids.shape[-1]} choices per token, but the layer makes {self.choices}; "
@@ -78,11 +107,11 @@ class Tape:
     @eager
     def read(self, tokens: Tokens, device: torch.device) -> Replayed | None:
         """The routes to replay, if any. The n-th real token gets those of the n-th real token that was recorded."""
-        track = self.replaying.get()
-        if track is None:
+        routes = self.replay.get() if self.replay.is_in_use else None
+        if routes is None:
             return None
         real = _flags(tokens, device).flatten()
-        if (given := int(real.sum())) != (recorded := int(track.mask.sum())):
+        if (given := int(real.sum())) != (recorded := int(routes.mask.sum())):
             raise ValueError(
                 f"This pass has {given} real tokens, but the routes are for {recorded}; pass the same tokens in the "
                 "same order, with padding masked, or select some routes as routes[rows, positions]."
@@ -90,16 +119,32 @@ class Tape:
 
         def spread(ids: Tensor, padding: int) -> Tensor:
             rows = torch.full((real.shape[0], ids.shape[-1]), padding, device=device)
-            return rows.index_put((real,), ids[track.mask].to(rows))
+            return rows.index_put((real,), ids[routes.mask].to(rows))
 
-        return Replayed(spread(track.picks, 0), spread(track.expert_ids, self.num_experts))
+        return Replayed(spread(routes.picks, 0), spread(routes.expert_ids, self.num_experts))
 
     @eager
-    def write(self, routing: Routing, tokens: Tokens) -> None:
-        """Add a pass to the recording, if there is one. It continues the sequences of the passes before it."""
-        if self.recording is None or _in_backward():
+    def write(self, routing: Routing, tokens: Tokens, x: Tensor | None = None) -> None:
+        """Show a pass to the observers. What they run themselves is not shown."""
+        if self._is_writing or _in_backward():
             return
-        if self.recording and (before := self.recording[0].mask.shape[0]) != tokens.sequences:
+        self._is_writing = True
+        try:
+            for observer in self.observers:
+                observer(routing, tokens, x)
+        finally:
+            self._is_writing = False
+
+
+class Recorder:
+    """The observer that keeps a layer's routes. Each pass continues the sequences of those before it."""
+
+    def __init__(self, num_experts: int) -> None:
+        self.num_experts = num_experts
+        self.passes: list[LayerRoutes] = []
+
+    def __call__(self, routing: Routing, tokens: Tokens, _: Any) -> None:
+        if self.passes and (before := self.passes[0].mask.shape[0]) != tokens.sequences:
             raise ValueError(
                 f"This pass has {tokens.sequences} sequences, but the recording has {before}; "
                 "a recording follows one batch, so start another for a new batch."
@@ -110,7 +155,13 @@ class Tape:
             return ids.unflatten(0, mask.shape).int().where(mask[..., None], self.num_experts)
 
         ran = stored(routing.expert_ids)
-        self.recording.append(Track(ran, mask, ran if routing.picks is None else stored(routing.picks)))
+        self.passes.append(LayerRoutes(ran, mask, ran if routing.picks is None else stored(routing.picks)))
+
+    def joined(self) -> LayerRoutes:
+        ran = torch.cat([each.expert_ids for each in self.passes], 1)
+        dropless = all(each.picks is each.expert_ids for each in self.passes)
+        picks = ran if dropless else torch.cat([each.picks for each in self.passes], 1)
+        return LayerRoutes(ran, torch.cat([each.mask for each in self.passes], 1), picks)
 
 
 def _flags(tokens: Tokens, device: torch.device) -> Tensor:

@@ -1,6 +1,6 @@
 """Expert parallelism on torch.distributed. docs/distributed.md describes it."""
 
-from sparsegate.parallel.exchange import Traffic
+from sparsegate.parallel.dispatcher import Traffic
 from sparsegate.parallel.gradients import by_layout, clip_grad_norm_, total_norm
 from sparsegate.parallel.placing import materialize
 from sparsegate.parallel.sharding import Sharding, shard

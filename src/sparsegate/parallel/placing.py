@@ -11,7 +11,7 @@ from sparsegate.layers import MoE
 
 def materialize(model: nn.Module, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> None:
     """Put a model on one device. Weights on the meta device are drawn just as `shard` would draw them."""
-    check_drawable(model)
+    check_initializable(model)
     for module in in_order_of_building(model):
         place(module, torch.device(device), dtype)
 
@@ -28,10 +28,10 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
     return list(chain(module.parameters(deep), module.buffers(deep)))
 
 
-def check_drawable(model: nn.Module) -> None:
+def check_initializable(model: nn.Module) -> None:
     for module in in_order_of_building(model):
         empty = [tensor.is_meta for tensor in own_tensors(module)]
-        if any(empty) and not (all(empty) and _drawing(module)):
+        if any(empty) and not (all(empty) and _initializer(module)):
             raise ValueError(
                 f"{type(module).__name__} has tensors on the meta device that cannot be drawn; give it a "
                 "reset_parameters() and build all of it there, or build that module on the CPU."
@@ -46,10 +46,10 @@ def place(module: nn.Module, device: torch.device, dtype: torch.dtype | None) ->
             # A swap keeps tied weights tied.
             is_weight = isinstance(tensor, nn.Parameter)
             torch.utils.swap_tensors(tensor, nn.Parameter(fresh, tensor.requires_grad) if is_weight else fresh)
-        _drawing(module)()
+        _initializer(module)()
     module._apply(lambda each: each.to(device, dtype if each.is_floating_point() else None), isinstance(module, MoE))
 
 
-def _drawing(module: nn.Module) -> Any:
+def _initializer(module: nn.Module) -> Any:
     """The method that draws a module's weights, if any. torch's attention keeps its own under an underscore."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)

@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsegate.layers import MoE
 from sparsegate.layers.shards import chunk, is_sharded, local
-from sparsegate.parallel.exchange import Exchange, Traffic
-from sparsegate.parallel.placing import check_drawable, in_order_of_building, own_tensors, place
+from sparsegate.parallel.dispatcher import TokenDispatcher, Traffic
+from sparsegate.parallel.placing import check_initializable, in_order_of_building, own_tensors, place
 from sparsegate.parallel.replicas import Replicas
 
 _ATTRIBUTE = "_sparsegate_sharding"
@@ -74,7 +74,7 @@ def shard(
     for module in in_order_of_building(model):
         if isinstance(module, MoE) and mesh.shape[-1] > 1:
             experts |= _cut_experts(module, mesh, cut)
-            module.dispatch = Exchange(
+            module.dispatcher = TokenDispatcher(
                 mesh.get_group(mesh.ndim - 1), module.config.num_experts, traffic, gathered_dtype
             )
         place(module, device, dtype)
@@ -128,7 +128,7 @@ def _check(model: nn.Module, mesh: DeviceMesh, fsdp: bool, fsdp_options: dict[st
         )
     for layer in layers:
         check_divides(layer.config.num_experts, mesh.shape[-1])
-    check_drawable(model)
+    check_initializable(model)
 
 
 def _cut_experts(layer: MoE, mesh: DeviceMesh, cut: WeakIdKeyDictionary) -> set[nn.Parameter]:

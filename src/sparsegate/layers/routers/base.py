@@ -11,8 +11,8 @@ from sparsegate.functional.fusion import can_fuse
 from sparsegate.functional.routing import can_fuse_routing, fused_logits
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.initialization import initialize
-from sparsegate.layers.ledger import Totals
 from sparsegate.layers.routing import Routing, Tokens
+from sparsegate.layers.totals import Totals
 
 
 class Router(nn.Module):
@@ -107,3 +107,8 @@ def softmax_weights(logits: Tensor, picks: Tensor, renormalize: bool) -> Tensor:
 def normalized(scores: Tensor) -> Tensor:
     """Scale rows to sum to 1. A row of zeros stays so."""
     return scores / (scores.sum(-1, keepdim=True) + 1e-20)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can look at a tensor's values without stalling a device or breaking a compiled graph."""
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()

@@ -5,10 +5,9 @@ from torch import Tensor
 
 from sparsegate.layers.capacity import slots
 from sparsegate.layers.config import MoEConfig
-from sparsegate.layers.eagerness import is_readable
-from sparsegate.layers.ledger import Totals
-from sparsegate.layers.routers.base import LinearRouter, normalized
+from sparsegate.layers.routers.base import LinearRouter, is_readable, normalized
 from sparsegate.layers.routing import Routing, Tokens
+from sparsegate.layers.totals import Totals
 
 _THRESHOLD_RATE = 0.1
 

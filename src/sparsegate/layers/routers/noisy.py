@@ -8,8 +8,7 @@ from sparsegate.functional.losses import expert_counts
 from sparsegate.functional.routing import can_fuse_routing, fused_top_k
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.routers.base import LinearRouter, project, softmax_weights
-from sparsegate.layers.routing import Routing, Tokens
-from sparsegate.layers.selection import top_indices
+from sparsegate.layers.routing import Routing, Tokens, top_indices
 
 _NOISE_FLOOR = 0.01
 _FEW_EXPERTS = 128  # scoring all of so many costs less than sorting tokens by group

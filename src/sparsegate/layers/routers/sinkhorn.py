@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsegate.layers.eagerness import is_readable
+from sparsegate.layers.routers.base import is_readable
 from sparsegate.layers.routers.token_choice import TokenChoiceRouter
 from sparsegate.layers.routing import Tokens
 

@@ -5,10 +5,9 @@ from torch import Tensor
 
 from sparsegate.functional.routing import can_fuse_routing, fused_sigmoid_top_k, fused_top_k
 from sparsegate.layers.config import MoEConfig
-from sparsegate.layers.ledger import Totals
 from sparsegate.layers.routers.base import LinearRouter, normalized, softmax_weights
-from sparsegate.layers.routing import Routing, Tokens
-from sparsegate.layers.selection import top_indices
+from sparsegate.layers.routing import Routing, Tokens, top_indices
+from sparsegate.layers.totals import Totals
 
 
 class TokenChoiceRouter(LinearRouter):

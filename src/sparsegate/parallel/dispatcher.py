@@ -1,4 +1,4 @@
-"""Tokens on their way to the ranks that hold their experts, and back."""
+"""The all-to-all of expert parallelism: tokens are dispatched to their experts' ranks, and the outputs combined."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -12,7 +12,6 @@ from torch.autograd.function import Function, once_differentiable
 
 from sparsegate.functional.checks import compute_dtype
 from sparsegate.functional.losses import expert_counts
-from sparsegate.layers.dispatch import Dispatch
 from sparsegate.layers.eagerness import eager
 from sparsegate.layers.experts import Experts
 
@@ -25,7 +24,7 @@ class Traffic:
     bytes_sent: int = 0
 
 
-class Exchange(Dispatch):
+class TokenDispatcher:
     """Runs experts that lie in equal runs on the M ranks of `group`. All of them must call it together.
 
     A token goes once to each rank that holds any of its experts, and comes back as one weighted sum from each.
@@ -43,52 +42,52 @@ class Exchange(Dispatch):
         self._narrow = dtype if dtype and dtype.itemsize == 2 else None
 
     @eager
-    def run(
+    def __call__(
         self,
         experts: Experts,
         x: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
-        max_rows: int | None = None,
-        shared: Callable[[Tensor], Tensor] | None = None,
+        shared: Callable[[Tensor], Tensor] | None,
     ) -> Tensor:
-        trip = _Trip(self, expert_ids.long(), x.requires_grad or weights.requires_grad)
+        """The weighted sum of each token's experts, plus `shared(x)`, which needs nothing from another rank."""
+        plan = _AllToAll(self, expert_ids.long(), x.requires_grad or weights.requires_grad)
         # Backward sends too, so it must come through here on every rank or on none.
-        anchor = x.new_empty(0, requires_grad=trip.needs_grad)
-        under_way = _Depart.apply(trip, anchor, x, weights)
-        beside = None if shared is None else shared(x)
-        rows, row_weights, ids = _Arrive.apply(trip, *under_way)
+        anchor = x.new_empty(0, requires_grad=plan.needs_grad)
+        in_flight = _StartDispatch.apply(plan, anchor, x, weights)
+        shared_output = None if shared is None else shared(x)
+        rows, row_weights, ids = _FinishDispatch.apply(plan, *in_flight)
         with torch.autocast(x.device.type, self._narrow) if self._narrow else nullcontext():
-            outputs = experts(rows, ids, row_weights, trip.pairs)
-        y: Tensor = _Return.apply(trip, outputs)
-        return y if beside is None else y + beside
+            outputs = experts(rows, ids, row_weights, plan.pairs)
+        y: Tensor = _Combine.apply(plan, outputs)
+        return y if shared_output is None else y + shared_output
 
 
-class _Trip:
-    """Where the tokens of one pass go. `spread` and `send_back` with `total` are each other's transpose."""
+class _AllToAll:
+    """Where the tokens of one pass go. `dispatch` and `send_back` with `total` are each other's transpose."""
 
-    def __init__(self, exchange: Exchange, expert_ids: Tensor, needs_grad: bool) -> None:
-        self.group, self.traffic, self.ranks = exchange.group, exchange.traffic, exchange.group.size()
-        self.count, held = len(expert_ids), exchange.num_experts // self.ranks
-        pairs = expert_counts(expert_ids, exchange.num_experts).view(self.ranks, held).sum(1)
-        homes = expert_ids // held  # "no expert" has the home M
-        visits = homes.new_zeros(self.ranks + 1, self.count, dtype=torch.bool).scatter_(0, homes.T, True)[:-1]
+    def __init__(self, dispatcher: TokenDispatcher, expert_ids: Tensor, needs_grad: bool) -> None:
+        self.group, self.traffic, self.ranks = dispatcher.group, dispatcher.traffic, dispatcher.group.size()
+        self.count, held = len(expert_ids), dispatcher.num_experts // self.ranks
+        pairs = expert_counts(expert_ids, dispatcher.num_experts).view(self.ranks, held).sum(1)
+        owners = expert_ids // held  # "no expert" is on rank M
+        visits = owners.new_zeros(self.ranks + 1, self.count, dtype=torch.bool).scatter_(0, owners.T, True)[:-1]
 
-        told = torch.stack([visits.sum(1), pairs, torch.full_like(pairs, needs_grad)], 1)
-        heard = torch.empty_like(told)
-        dist.all_to_all_single(heard, told, group=self.group)
+        outgoing = torch.stack([visits.sum(1), pairs, torch.full_like(pairs, needs_grad)], 1)
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
         # The one wait for the device.
-        self.sent, self.received, pairs_here, wishes = torch.cat([told[:, :1], heard], 1).T.tolist()
-        self.pairs, self.needs_grad = sum(pairs_here), any(wishes)
+        self.sent, self.received, pairs_here, need_grad = torch.cat([outgoing[:, :1], incoming], 1).T.tolist()
+        self.pairs, self.needs_grad = sum(pairs_here), any(need_grad)
         self.traffic.load += self.pairs
 
         destinations, self.tokens = torch.nonzero_static(visits, size=sum(self.sent)).T.contiguous()
         ids = expert_ids[self.tokens] - held * destinations[:, None]
-        self.ids = ids.where(homes[self.tokens] == destinations[:, None], held).int()
+        self.ids = ids.where(owners[self.tokens] == destinations[:, None], held).int()
         self.returned: tuple[Tensor, ...] = ()  # gradients on their way back
         self._works: list[Any] = []
 
-    def spread(self, values: Tensor) -> Tensor:
+    def dispatch(self, values: Tensor) -> Tensor:
         """Start sending each of [T, N] rows to its ranks. The result is valid after `wait`."""
         return self.send(values.index_select(0, self.tokens), self.sent, self.received)
 
@@ -114,52 +113,52 @@ class _Trip:
             self._works.pop(0).wait()
 
 
-# Departure and arrival are two nodes, so that what is computed between them overlaps the transfer in both passes.
+# A dispatch is two nodes, so that what is computed between them overlaps the transfer in both passes.
 
 
-class _Depart(Function):
+class _StartDispatch(Function):
     @staticmethod
-    def forward(ctx: Any, trip: _Trip, anchor: Tensor, x: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.trip, ctx.dtypes = trip, (x.dtype, weights.dtype)
-        rows = trip.spread(x.to(compute_dtype(x)))
-        return rows, trip.spread(weights), trip.send(trip.ids, trip.sent, trip.received)
+    def forward(ctx: Any, plan: _AllToAll, anchor: Tensor, x: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.plan, ctx.dtypes = plan, (x.dtype, weights.dtype)
+        rows = plan.dispatch(x.to(compute_dtype(x)))
+        return rows, plan.dispatch(weights), plan.send(plan.ids, plan.sent, plan.received)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        trip: _Trip = ctx.trip
-        trip.wait()
-        returned, trip.returned = trip.returned, ()
-        return None, None, *(trip.total(*each, trip.ranks) for each in zip(returned, ctx.dtypes, strict=True))
+        plan: _AllToAll = ctx.plan
+        plan.wait()
+        returned, plan.returned = plan.returned, ()
+        return None, None, *(plan.total(*each, plan.ranks) for each in zip(returned, ctx.dtypes, strict=True))
 
 
-class _Arrive(Function):
+class _FinishDispatch(Function):
     @staticmethod
-    def forward(ctx: Any, trip: _Trip, *values: Tensor) -> tuple[Tensor, ...]:
-        ctx.trip = trip
-        trip.wait()
+    def forward(ctx: Any, plan: _AllToAll, *values: Tensor) -> tuple[Tensor, ...]:
+        ctx.plan = plan
+        plan.wait()
         return values
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_rows: Tensor, d_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        trip: _Trip = ctx.trip
-        trip.returned = trip.send_back(d_rows), trip.send_back(d_weights)
+        plan: _AllToAll = ctx.plan
+        plan.returned = plan.send_back(d_rows), plan.send_back(d_weights)
         return None, d_rows, d_weights, None
 
 
-class _Return(Function):
+class _Combine(Function):
     @staticmethod
-    def forward(ctx: Any, trip: _Trip, outputs: Tensor) -> Tensor:
-        ctx.trip = trip
-        returned = trip.send_back(outputs)
-        trip.wait()
-        return trip.total(returned, outputs.dtype)
+    def forward(ctx: Any, plan: _AllToAll, outputs: Tensor) -> Tensor:
+        ctx.plan = plan
+        returned = plan.send_back(outputs)
+        plan.wait()
+        return plan.total(returned, outputs.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        trip: _Trip = ctx.trip
-        d_outputs = trip.spread(grad)
-        trip.wait()
-        return None, d_outputs.div_(trip.ranks)
+        plan: _AllToAll = ctx.plan
+        d_outputs = plan.dispatch(grad)
+        plan.wait()
+        return None, d_outputs.div_(plan.ranks)
