@@ -8,9 +8,9 @@ import torch
 import sparsegate as sg
 from benchmarks.backend import GRANITE
 from sparsegate.checkpoints import Source
+from sparsegate.data import read_windows
 from sparsegate.surgery.cutting import plan_cut
 from sparsegate.surgery.saliency import CRITERIA, best, mean_loss, measure, sample
-from sparsegate.training.evaluation import read_windows
 
 
 def add_options(parser):

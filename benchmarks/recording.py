@@ -13,8 +13,8 @@ from sparsegate.analysis.inspection.domains import Domain
 from sparsegate.analysis.inspection.recording import Recorder
 from sparsegate.analysis.inspection.tally import Tally
 from sparsegate.analysis.inspection.vocabulary import Vocabulary
+from sparsegate.data import batches
 from sparsegate.models.running import inference
-from sparsegate.training.evaluation import batches
 
 
 def time_a_batch(options):

@@ -8,10 +8,10 @@ from transformers import MixtralConfig, MixtralForCausalLM
 
 from benchmarks.timing import apart, table
 from sparsegate import functional
+from sparsegate.data import Batch
 from sparsegate.models import Decoder
 from sparsegate.training.settings import Settings, read_settings
 from sparsegate.training.step import TrainStep
-from sparsegate.training.tokens import Batch
 
 # Small enough that routing stays as even as it begins, for every contender.
 LEARNING_RATE = 1e-5

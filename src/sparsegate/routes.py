@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -64,3 +64,10 @@ def watch_routes(model: LanguageModel | nn.Module, on_routes: OnRoutes) -> Itera
         for index, layer in enumerate(layers):
             observers.enter_context(layer.tape.observed(partial(observe, index)))
         yield layers
+
+
+def describe_load(counts: Sequence[int]) -> dict[str, Any]:
+    """Describe one layer from how many tokens picked each expert."""
+    total = max(sum(counts), 1)
+    shares = [count / total for count in counts]
+    return {"load": shares, "max_vio": max(max(shares) * len(shares) - 1, 0.0), "dead_experts": shares.count(0)}

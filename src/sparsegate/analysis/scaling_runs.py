@@ -96,7 +96,7 @@ def select(runs: Sequence[Run], router: str | None) -> tuple[str, list[Run], lis
 
 
 def _text(file: Path) -> str:
-    with open_text(file, gzip.open if file.suffix.lower() == ".gz" else open) as handle:
+    with open_text(file) as handle:
         text = handle.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"it is over {MAX_CHARACTERS >> 20} MiB; keep the last row of each run")

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from sparsegate.cli import convert
-from sparsegate.cli.arguments import Device, Dtype, Json, Model, Out, Quantize, Seed
+from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, Out, Quantize, Seed
 from sparsegate.cli.generate import generate
 from sparsegate.cli.inspect import inspect
 from sparsegate.cli.scaling import scaling
@@ -25,10 +25,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_DATA_HELP = "Text files, folders or JSON Lines."
-
 TrainingData = Annotated[
-    list[Path] | None, Argument(metavar="DATA", help=f"{_DATA_HELP} Without any, Python's standard library.")
+    list[Path] | None, Argument(metavar="DATA", help=f"{DATA_HELP} Without any, Python's standard library.")
 ]
 Size = Annotated[str | None, Option(metavar="NAME", help="tiny (the default), small, base or large.")]
 Steps = Annotated[int | None, Option(metavar="N", help="Optimiser steps.")]
@@ -57,6 +55,7 @@ def _skip_last_collection() -> None:
 def train(
     out: Out,
     data: TrainingData = None,
+    column: Column = None,
     preset: Annotated[str | None, Option(metavar="P", help="A routing method, such as deepseek-v3, or dense.")] = None,
     size: Size = None,
     steps: Steps = None,
@@ -80,7 +79,7 @@ def train(
     from sparsegate.cli import display
     from sparsegate.parallel.team import Team
 
-    options = {"preset": preset, "size": size, "steps": steps, "seed": seed, "tokenizer": tokenizer}
+    options = {"preset": preset, "size": size, "steps": steps, "seed": seed, "tokenizer": tokenizer, "column": column}
     tuning = {"from_model": from_model, "lora": lora, "quantize": quantize, "freeze": freeze}
     settings = _settings(
         config, assignments, **options, **tuning, tensorboard=tensorboard, expert_parallel=expert_parallel
@@ -98,6 +97,7 @@ def train(
 def compare(
     out: Out,
     data: TrainingData = None,
+    column: Column = None,
     presets: Annotated[str, Option(metavar="A,B", help="The presets to train, beside a dense baseline.")] = "",
     size: Size = None,
     steps: Steps = None,
@@ -111,7 +111,7 @@ def compare(
     from sparsegate import training
     from sparsegate.cli import display
 
-    settings = _settings(config, assignments, size=size, steps=steps, seed=seed)
+    settings = _settings(config, assignments, size=size, steps=steps, seed=seed, column=column)
     names = presets.replace(",", " ").split()
     with display.notes(), display.training_progress() as on_step:
         result = training.compare(data or [], out, names, settings, resume=resume, on_step=on_step)
@@ -124,7 +124,8 @@ app.command()(generate)
 @app.command("eval")
 def evaluate(
     model: Model,
-    data: Annotated[list[Path], Argument(metavar="DATA", help=_DATA_HELP)],
+    data: Annotated[list[Path], Argument(metavar="DATA", help=DATA_HELP)],
+    column: Column = None,
     context: Annotated[
         int | None, Option(metavar="N", help="Tokens in a window. Default: the model's, to 1024.")
     ] = None,
@@ -137,16 +138,15 @@ def evaluate(
     """Measure a model's loss on text."""
     from sparsegate import training
     from sparsegate.cli import display
+    from sparsegate.data import check_paths, check_windows
     from sparsegate.loading import load
-    from sparsegate.training.evaluation import check_windows
-    from sparsegate.training.text import check_paths
 
     check_paths(data)  # before a download that may take minutes
     check_windows(context, windows)
     with display.notes():
         loaded = load(model, dtype, quantize, device=device)
         with display.scoring_progress() as on_batch:
-            result = training.evaluate(loaded, data, context, windows, on_batch)
+            result = training.evaluate(loaded, data, context, windows, on_batch, column=column)
     display.show_json(asdict(result)) if json else display.show_evaluation(result)
 
 

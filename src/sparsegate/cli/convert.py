@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from sparsegate.cli.arguments import Device, Dtype, Json, Model, Out, Quantize
+from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, Out, Quantize
 from sparsegate.cli.figures import nbytes
 
 if TYPE_CHECKING:
@@ -72,8 +72,9 @@ def prune(
     out: Out,
     data: Annotated[
         list[Path] | None,
-        Argument(metavar="DATA", help="Text files, folders or JSON Lines. Without any, Python's standard library."),
+        Argument(metavar="DATA", help=f"{DATA_HELP} Without any, Python's standard library."),
     ] = None,
+    column: Column = None,
     remove: Annotated[float | None, Option(metavar="X", help="The share of experts to remove. Default: 0.25.")] = None,
     keep: Annotated[int | None, Option(metavar="E", help="Instead, the experts to keep in a layer.")] = None,
     by: Annotated[str, Option(metavar="NAME", help="energy, contribution, mean or frequency.")] = "energy",
@@ -99,7 +100,7 @@ def prune(
     with display.notes(), Console(stderr=True).status("Loading") as status:
         running["on_tokens"] = lambda done, total: status.update(f"Read {done:,} of {total:,} tokens")
         running["on_progress"] = lambda done, total: status.update(f"Wrote {done / total:.0%} of the weights")
-        result = surgery.prune(model, out, data or [], **choice, seed=seed, native=native, **running)
+        result = surgery.prune(model, out, data or [], **choice, column=column, seed=seed, native=native, **running)
     _show(out, _describe(result), asdict(result), json=json)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from sparsegate.cli.arguments import Device, Dtype, Json, Model, Quantize
+from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, Quantize
 from sparsegate.cli.figures import table
 
 if TYPE_CHECKING:
@@ -30,8 +30,9 @@ _COLUMNS: list[tuple[str, str, Callable[["Layer"], float | None]]] = [
 
 def inspect(
     model: Model,
-    data: Annotated[list[Path], Argument(metavar="DATA", help="Text files, folders or JSON Lines. Each is a domain.")],
+    data: Annotated[list[Path], Argument(metavar="DATA", help=f"{DATA_HELP} Each is a domain.")],
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write. Only an earlier page is replaced.")],
+    column: Column = None,
     context: Annotated[int | None, Option(metavar="N", help="Tokens in a window, as in eval.")] = None,
     windows: Annotated[int | None, Option(metavar="N", help="Read only the first N windows of each domain.")] = None,
     against: Annotated[
@@ -47,8 +48,9 @@ def inspect(
     from sparsegate.cli import display
 
     running: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "device": device, "against": against}
+    reading: dict[str, Any] = {"column": column, "context": context, "windows": windows}
     with display.notes(), _progress() as on_batch:
-        result = inspection.inspect(model, data, out, context=context, windows=windows, on_batch=on_batch, **running)
+        result = inspection.inspect(model, data, out, on_batch=on_batch, **reading, **running)
     if json:
         display.show_json({"out": str(out), **result.to_dict()})
     else:

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparsegate.data import Paths, as_paths, check_windows, choose_context, find_files, read_windows, standard_library
 from sparsegate.loading import load
 from sparsegate.models.running import tokenizer_of
 from sparsegate.models.storage import output_folder
@@ -20,8 +21,6 @@ from sparsegate.routes import routed_layers
 from sparsegate.surgery.checkpoints import open_source
 from sparsegate.surgery.cutting import plan_cut
 from sparsegate.surgery.saliency import CRITERIA, Usage, best, mean_loss, measure, sample
-from sparsegate.training.evaluation import check_windows, choose_context, read_windows
-from sparsegate.training.text import Paths, as_paths, find_files, standard_library
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +66,7 @@ def prune(
     keep: int | None = None,
     by: str = "energy",
     tokens: int = 32_768,
+    column: str | None = None,
     context: int | None = None,
     seed: int = 0,
     dtype: torch.dtype | str | None = None,
@@ -81,11 +81,12 @@ def prune(
     Args:
         model: a folder or a hub id.
         out: a new or empty folder.
-        data: text files, folders or JSON Lines. Without any, Python's standard library.
+        data: files or folders of data. Without any, Python's standard library.
         remove: the share of each layer's experts to remove. By default a quarter.
         keep: instead, the number to keep.
         by: one of `CRITERIA`.
         tokens: how many to draw from all over the text. A quarter of the windows are held out, for the losses.
+        column: the one that holds the text or the messages, in a file of rows.
         context: tokens in a window. By default the model's own length, up to 512.
         seed: of the draw.
         dtype: this, `quantize` and `device` say how the model runs. The weights that stay are written as stored.
@@ -95,7 +96,7 @@ def prune(
     _check(by, tokens, context)
     if not (paths := as_paths(data)):
         log.warning("No text was given, so the experts that stay are those that suit Python's standard library.")
-    files = find_files(paths) if paths else standard_library()
+    files = find_files(paths, column) if paths else standard_library()
     open_model = partial(load, dtype=dtype, quantize=quantize, device=device)
     with output_folder(Path(out)) as folder:
         cut = plan_cut(open_source(model), keep, remove, native=native)
@@ -105,7 +106,7 @@ def prune(
         if len(depths) != cut.layers:
             raise ValueError(f"Text reaches {len(depths)} of the {cut.layers} MoE layers of {model}; choose another.")
         context = choose_context(original, context, usual=512)
-        scoring, held_out = sample(read_windows(files, tokenizer_of(original), context), tokens, seed)
+        scoring, held_out = sample(read_windows(files, tokenizer_of(original), context, column), tokens, seed)
         if not scoring:
             raise ValueError(f"There is nothing to score in {', '.join(map(str, paths))}; a document needs two tokens.")
         if not held_out:

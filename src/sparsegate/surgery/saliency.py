@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sparsegate.data import Tokens, batches, total_loss
 from sparsegate.models import LanguageModel
 from sparsegate.routes import routed_layers, watch_routes
-from sparsegate.training.evaluation import batches, total_loss
-from sparsegate.training.tokens import Tokens
 
 _PAIRS_AT_ONCE = 8192
 _HELD_OUT_ONE_IN = 4

@@ -1,5 +1,6 @@
 """Training, fine-tuning, evaluation and comparison of language models."""
 
+from sparsegate.data import Batch
 from sparsegate.training.comparison import Comparison, compare
 from sparsegate.training.evaluation import Evaluation, evaluate
 from sparsegate.training.loop import Progress
@@ -8,7 +9,6 @@ from sparsegate.training.saving import save_model
 from sparsegate.training.settings import SIZES, Settings, read_settings
 from sparsegate.training.step import TrainStep
 from sparsegate.training.summary import RunResult
-from sparsegate.training.tokens import Batch
 
 __all__ = [
     "SIZES",

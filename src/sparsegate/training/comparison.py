@@ -10,17 +10,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from sparsegate.data import Corpus, Paths
 from sparsegate.models import Tokenizer
 from sparsegate.models.storage import write_json
 from sparsegate.parallel.team import Team
-from sparsegate.training.corpus import Corpus
 from sparsegate.training.folders import COMPARISON_FILE, claim
 from sparsegate.training.loop import Progress
 from sparsegate.training.metrics import Record, final_mean, read_records, series
 from sparsegate.training.plan import Plan
 from sparsegate.training.run import TOKENS_FOLDER, check_surroundings, prepare_tokens, train
 from sparsegate.training.settings import DENSE, PRESET_NAMES, Settings, overlay
-from sparsegate.training.text import Paths
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ PLOT_FILE = "comparison.png"
 RESULTS_FILE = "results.json"
 
 # These decide which tokens a run reads and is scored on.
-_SHARED = ("context", "batch_size", "steps", "valid_tokens", "vocab_size", "tokenizer")
+_SHARED = ("column", "context", "batch_size", "steps", "valid_tokens", "vocab_size", "tokenizer")
 # Presets bring their papers' activations, which are no part of a routing method. The dense baseline has this one.
 _COMMON_EXPERTS = {"moe": {"activation": "swiglu"}}
 _RESULTS = "*/*.safetensors"

@@ -12,10 +12,6 @@ RUN_FILE = "sparsegate-run.json"
 COMPARISON_FILE = "sparsegate-compare.json"
 
 
-def is_output_folder(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (RUN_FILE, COMPARISON_FILE, LOCK))
-
-
 @contextmanager
 def claim(folder: Path, marker: str, results: str, *, resume: bool) -> Iterator[None]:
     """Hold `folder` for this process alone, unless it is someone else's.

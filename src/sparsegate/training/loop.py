@@ -13,18 +13,17 @@ from typing import NamedTuple
 
 import torch
 
+from sparsegate.data import Batch, Corpus, batches, total_loss
 from sparsegate.functional.losses import expert_counts
 from sparsegate.layers import MoE, record_routes
 from sparsegate.models.running import module_of
 from sparsegate.parallel.team import Team
+from sparsegate.routes import describe_load
 from sparsegate.training.checkpoint import CHECKPOINT_FILE, Position, load_checkpoint, save_checkpoint
-from sparsegate.training.corpus import Corpus
-from sparsegate.training.evaluation import batches, total_loss
-from sparsegate.training.metrics import MetricsLog, Record, describe_load, summarize_step
+from sparsegate.training.metrics import MetricsLog, Record, summarize_step
 from sparsegate.training.saving import replace_model
 from sparsegate.training.settings import Settings
 from sparsegate.training.step import TrainStep
-from sparsegate.training.tokens import Batch
 
 log = logging.getLogger(__name__)
 

@@ -112,10 +112,3 @@ def summarize_step(layers: list[dict[str, Any]]) -> Record:
     )
     means = {names.get(name, name): fmean(layer[name] for layer in layers) for name in averaged}
     return means | {"dead_experts": sum(layer["dead_experts"] for layer in layers)}
-
-
-def describe_load(counts: Sequence[int]) -> Record:
-    """Describe one layer from how many tokens picked each expert."""
-    total = max(sum(counts), 1)
-    shares = [count / total for count in counts]
-    return {"load": shares, "max_vio": max(max(shares) * len(shares) - 1, 0.0), "dead_experts": shares.count(0)}

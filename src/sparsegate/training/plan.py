@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from sparsegate.data import Paths, as_paths
 from sparsegate.models.storage import FORMAT_VERSION, read_description, write_json
 from sparsegate.training.settings import Launch, overlay
-from sparsegate.training.text import Paths, as_paths
 
 
 class Plan(BaseModel):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import Adapter
+from sparsegate.data import Corpus
 from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE, visible_names
 from sparsegate.models.tokenizer_files import TOKENIZER_FILES
 from sparsegate.training.checkpoint import CHECKPOINT_FILE, digest_of
-from sparsegate.training.corpus import Corpus
 from sparsegate.training.folders import RUN_FILE, TOKENS_FOLDER
 from sparsegate.training.plan import Plan
 from sparsegate.training.settings import Settings

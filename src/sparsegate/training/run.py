@@ -12,13 +12,23 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from sparsegate.data import (
+    Corpus,
+    Paths,
+    as_paths,
+    check_paths,
+    find_files,
+    read_documents,
+    standard_library,
+    train_tokenizer,
+    without_copies,
+)
 from sparsegate.models import Tokenizer
 from sparsegate.models.running import choose_device, tokenizer_of
 from sparsegate.models.tokenizer_files import TOKENIZER_FILE
 from sparsegate.parallel.team import Team
 from sparsegate.training import setup
 from sparsegate.training.checkpoint import CHECKPOINT_FILE, check_checkpoint, part_generators
-from sparsegate.training.corpus import Corpus
 from sparsegate.training.folders import RUN_FILE, claim
 from sparsegate.training.folders import TOKENS_FOLDER as TOKENS_FOLDER
 from sparsegate.training.layout import expert_ranks
@@ -30,8 +40,6 @@ from sparsegate.training.saving import check_disk_space
 from sparsegate.training.settings import Launch, Settings
 from sparsegate.training.step import TrainStep
 from sparsegate.training.summary import RunResult, summarize
-from sparsegate.training.text import Paths, as_paths, check_paths, find_files, standard_library, without_copies
-from sparsegate.training.tokens import train_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +60,7 @@ def train(
     Under torchrun every process calls this, and they train one model.
 
     Args:
-        data: text files, folders or JSON Lines. If empty, the source of Python's standard library.
+        data: files or folders of data. If empty, the source of Python's standard library.
         settings: fields of `Settings`.
         resume: continue the run in `out`, if there is one. Its data and settings need not be given again.
         on_step: called after every step, on every rank.
@@ -99,13 +107,15 @@ def prepare_tokens(folder: Path, data: Paths, settings: Settings, tokenizer: Tok
     """Tokenise the data into `folder`, unless that is done."""
     if Corpus.exists(folder):
         return
-    files = without_copies(find_files(as_paths(data))) if data else standard_library()
+    files = without_copies(find_files(data, settings.column)) if data else standard_library()
     source = f"{len(files):,} file(s)" if data else "Python's standard library"
     log.info("Tokenising %s, %.1f MB.", source, sum(file.stat().st_size for file in files) / 1e6)
     if tokenizer is None:
         given = settings.tokenizer
-        tokenizer = Tokenizer.load(Path(given)) if given else train_tokenizer(files, settings.vocab_size)
-    Corpus.write(folder, files, tokenizer, settings.context)
+        tokenizer = (
+            Tokenizer.load(Path(given)) if given else train_tokenizer(files, settings.vocab_size, settings.column)
+        )
+    Corpus.write(folder, read_documents(files, settings.column), tokenizer, settings.context, settings.valid_tokens)
 
 
 def _prepare(folder: Path, plan: Plan, tokens: Path, team: Team) -> tuple[Plan, TrainStep, Corpus]:
@@ -128,9 +138,10 @@ def _prepare(folder: Path, plan: Plan, tokens: Path, team: Team) -> tuple[Plan, 
         team.once(lambda: None if Corpus.exists(tokens) else check_paths(as_paths(plan.data)))
         step, chosen = setup.pretrained_model(chosen, team, spread, fit_context="context" not in plan.settings)
         digests = team.once(lambda: checked_base(base, plan.digests) | tokenize(tokenizer_of(step.model)))
+        step.model.tokenizer = tokenizer_of(step.model).with_end_ids(team.each(lambda: Corpus.end_ids(tokens)))
     part_generators(chosen.seed, team.rank)
 
-    corpus = team.each(lambda: Corpus(tokens, chosen.valid_tokens))
+    corpus = team.each(lambda: Corpus(tokens, chosen.valid_tokens, tokenizer_of(step.model).vocab_size))
     if (epochs := chosen.steps * chosen.batch_size / corpus.train_rows) > _MANY_EPOCHS:
         log.warning("The run reads its data %.0f times over, so it may learn it by heart.", epochs)
     run_id = team.once(lambda: plan.id or uuid.uuid4().hex)

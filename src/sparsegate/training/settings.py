@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from sparsegate.data import MAX_CONTEXT
 from sparsegate.layers import PRESETS, Balancing, MoEConfig
 from sparsegate.layers.presets import preset_settings
 from sparsegate.layers.validation import validate
 from sparsegate.models import DecoderConfig
 from sparsegate.textfiles import open_text
-from sparsegate.training.evaluation import MAX_CONTEXT
 
 DENSE = "dense"
 TOP_K = "top-k"
@@ -139,6 +139,7 @@ class Settings(Launch, Architecture):
     quantize: Literal["int8", "int4"] | None = None
     freeze: tuple[Literal["router", "experts"], ...] = ()
 
+    column: str | None = None
     context: Annotated[int, Field(gt=0, le=MAX_CONTEXT)]
     batch_size: Annotated[int, Field(gt=0, le=1 << 16)]
     micro_batch_size: PositiveInt | None = None

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sparsegate.data import Batch
 from sparsegate.layers import Balancer, MoE
 from sparsegate.models import LanguageModel
 from sparsegate.models.running import device_of, module_of
 from sparsegate.parallel import Sharding, by_layout, total_norm
-from sparsegate.training.tokens import Batch
 
 BalancerFactory = Callable[[nn.Module, torch.optim.Optimizer], Balancer | None]
 

@@ -8,11 +8,11 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from sparsegate import functional
+from sparsegate.data import Corpus
 from sparsegate.layers.shards import is_sharded
 from sparsegate.models import LanguageModel, stream_text
 from sparsegate.models.running import device_of, tokenizer_of
 from sparsegate.parallel.team import Team
-from sparsegate.training.corpus import Corpus
 from sparsegate.training.metrics import final_mean, read_records
 from sparsegate.training.settings import Settings
 from sparsegate.training.step import TrainStep
@@ -53,7 +53,9 @@ class RunResult:
 def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus, team: Team) -> RunResult:
     def sample(model: LanguageModel) -> str:
         rows = corpus.valid_rows()[:_SAMPLE_CANDIDATES]
-        openings = (_opening(row.tolist())[: model.max_length // 2] for row in rows)
+        openings = (
+            _opening(row.tolist()[len(tokenizer_of(model).start_ids) :])[: model.max_length // 2] for row in rows
+        )
         # The wordiest, so that the sample does not start inside a table of numbers.
         prompt = max(map(tokenizer_of(model).decode, openings), key=lambda text: sum(map(str.isalpha, text)))
         with step.autocast():
@@ -89,7 +91,8 @@ def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus,
 
 def _opening(row: list[int]) -> list[int]:
     """Return a conversation up to its first reply, or the first words of a text."""
-    return [~token for token in takewhile(lambda token: token < 0, row)] or row[:8]
+    prompt = list(takewhile(lambda token: token < 0, row))
+    return [max(token, ~token) for token in (prompt if len(prompt) > 1 else row[:8])]
 
 
 class _InUnison(nn.Module):

@@ -6,8 +6,8 @@ import torch
 
 import sparsegate as sg
 from sparsegate.analysis.inspection import run
+from sparsegate.data import documents as reading
 from sparsegate.models import Tokenizer
-from sparsegate.training import text as reading
 from tests.analysis.inspection.samples import TEXTS, TOKENIZER, decoder
 
 

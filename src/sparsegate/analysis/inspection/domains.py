@@ -11,15 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsegate.analysis.inspection.page import is_page
+from sparsegate.data import Encoder, Paths, Tokens, Windows, as_paths, find_files, read_documents
 from sparsegate.models.tokenizer import Tokenizer
-from sparsegate.training.text import Paths, as_paths, find_files, read_documents
-from sparsegate.training.tokens import Tokens, Windows, encode_documents
 
 MAX_DOMAINS = 64
 EXCERPT_TOKENS = 1024
 
 
-def find_domains(data: Paths | Mapping[str, Paths]) -> dict[str, list[Path]]:
+def find_domains(data: Paths | Mapping[str, Paths], column: str | None) -> dict[str, list[Path]]:
     """List the files of each domain, by its name. Unless names are given, each path is a domain."""
     given = dict(data) if isinstance(data, Mapping) else _named(as_paths(data))
     if not 1 <= len(given) <= MAX_DOMAINS:
@@ -27,7 +26,7 @@ def find_domains(data: Paths | Mapping[str, Paths]) -> dict[str, list[Path]]:
             f"There are {len(given)} domains; give from 1 to {MAX_DOMAINS}. The files of a folder are one domain."
         )
     # An earlier page may lie in a folder of text.
-    return {name: [f for f in find_files(as_paths(paths)) if not is_page(f)] for name, paths in given.items()}
+    return {name: [f for f in find_files(paths, column) if not is_page(f)] for name, paths in given.items()}
 
 
 def _named(paths: list[Path]) -> dict[str, Paths]:
@@ -47,13 +46,19 @@ class Domain:
     """
 
     def __init__(
-        self, files: list[Path], tokenizer: Tokenizer, context: int, windows: int | None, scratch: IO[bytes]
+        self,
+        files: list[Path],
+        tokenizer: Tokenizer,
+        context: int,
+        windows: int | None,
+        scratch: IO[bytes],
+        column: str | None = None,
     ) -> None:
         self.tokens = 0
         self.frequencies: NDArray[np.int64] = np.zeros(tokenizer.vocab_size, np.int64)
         self.opening: list[list[int]] = []
         self._scratch, self._start, self._windows = scratch, scratch.seek(0, os.SEEK_END), 0
-        for row, starts_document in islice(_rows(files, tokenizer, context), windows):
+        for row, starts_document in islice(_rows(files, tokenizer, context, column), windows):
             scratch.write(np.int32(len(row)).tobytes() + row.tobytes())
             np.add.at(self.frequencies, row[:-1], 1)
             if self.tokens < EXCERPT_TOKENS:
@@ -70,13 +75,13 @@ class Domain:
             yield np.frombuffer(self._scratch.read(4 * length), np.int32)
 
 
-def _rows(files: list[Path], tokenizer: Tokenizer, context: int) -> Iterator[tuple[Tokens, bool]]:
+def _rows(files: list[Path], tokenizer: Tokenizer, context: int, column: str | None) -> Iterator[tuple[Tokens, bool]]:
     """Yield rows, and whether each starts a document. A filler follows a document, so that its last token is read."""
-    windows, starts = Windows(context + 1, stride=context), True
-    for piece in read_documents(files):
-        for marked, ends, _ in encode_documents([piece], tokenizer):
-            tokens = np.where(marked < 0, ~marked, marked)
+    encoder, starts = Encoder(tokenizer, context), True
+    windows = Windows(context + 1, tokenizer.start_ids, overlap=True)
+    for piece in read_documents(files, column):
+        for tokens, ends, *_ in encoder.encode([piece]):
             for row in windows.add(np.pad(tokens, (0, int(ends))), last=ends):
-                yield row, starts
+                yield np.maximum(row, ~row), starts
                 starts = False
             starts = starts or ends

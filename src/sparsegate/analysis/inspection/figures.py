@@ -19,7 +19,7 @@ from sparsegate.analysis.inspection.results import (
 )
 from sparsegate.analysis.inspection.tally import Counts, DomainCounts, LayerTally, Tally
 from sparsegate.analysis.inspection.vocabulary import KINDS, Vocabulary
-from sparsegate.training.metrics import describe_load
+from sparsegate.routes import describe_load
 
 TOP_TOKENS = 6
 TOP_PAIRS = 8

@@ -8,10 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sparsegate.data import Batch, total_loss
 from sparsegate.models import LanguageModel
 from sparsegate.routes import watch_routes
-from sparsegate.training.evaluation import total_loss
-from sparsegate.training.tokens import Batch
 
 
 class Stop(NamedTuple):

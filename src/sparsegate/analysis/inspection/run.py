@@ -15,11 +15,10 @@ from sparsegate.analysis.inspection.recording import Choices, Recorder
 from sparsegate.analysis.inspection.results import Excerpt, Inspection
 from sparsegate.analysis.inspection.tally import Tally
 from sparsegate.analysis.inspection.vocabulary import KINDS, Vocabulary
+from sparsegate.data import Paths, batches, check_windows, choose_context
 from sparsegate.loading import load
 from sparsegate.models import LanguageModel
 from sparsegate.models.running import tokenizer_of
-from sparsegate.training.evaluation import batches, check_windows, choose_context
-from sparsegate.training.text import Paths
 
 Model = LanguageModel | str | PathLike[str]
 
@@ -32,6 +31,7 @@ def inspect(
     data: Paths | Mapping[str, Paths],
     out: str | PathLike[str] | None = None,
     *,
+    column: str | None = None,
     context: int | None = None,
     windows: int | None = None,
     against: Model | None = None,
@@ -44,8 +44,9 @@ def inspect(
 
     Args:
         model: what `load` returns, or what it takes.
-        data: text files, folders or JSON Lines, each a domain; or domains by name, each of one or more paths.
+        data: files or folders of data, each a domain; or domains by name, each of one or more paths.
         out: an HTML page to write. Only an earlier such page is replaced.
+        column: the one that holds the text or the messages, in a file of rows.
         context: tokens in a window. By default the model's own length, up to 1024.
         windows: read only so many of each domain.
         against: another checkpoint of the model, for router saturation.
@@ -55,7 +56,7 @@ def inspect(
     check_windows(context, windows)
     if out is not None:
         check_page(out)
-    files = find_domains(data)
+    files = find_domains(data, column)
     loader = partial(load, dtype=dtype, quantize=quantize, device=device)
     name, model = _open(model, loader)
     tokenizer, recorder = tokenizer_of(model), Recorder(model)
@@ -64,7 +65,7 @@ def inspect(
     context = choose_context(model, context)
 
     with TemporaryFile() as scratch:
-        domains = {each: Domain(paths, tokenizer, context, windows, scratch) for each, paths in files.items()}
+        domains = {each: Domain(paths, tokenizer, context, windows, scratch, column) for each, paths in files.items()}
         if empty := [each for each, domain in domains.items() if not domain.tokens]:
             raise ValueError(f"There is no text in {empty[0]}; leave it out.")
         sizes = [domain.tokens for domain in domains.values()]

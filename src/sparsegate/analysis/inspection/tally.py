@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sparsegate.analysis.inspection.domains import EXCERPT_TOKENS
 from sparsegate.analysis.inspection.recording import Choices, Stop
 from sparsegate.analysis.inspection.vocabulary import KINDS, Vocabulary
-from sparsegate.training.tokens import Batch
+from sparsegate.data import Batch
 
 Counts = NDArray[np.int64]
 

@@ -1,0 +1,111 @@
+"""Files as documents: a text file is one, and each row of any other file is a text or a conversation."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sparsegate.data import conversations
+from sparsegate.data.conversations import Conversation
+from sparsegate.data.rows import has_rows, read_rows
+from sparsegate.textfiles import open_text
+
+PIECE = 1 << 16
+"""Characters of text that are tokenised in one go."""
+
+# A cut here changes no token: before the space that starts a word or, in scripts without spaces, after a word.
+_LAST_CUT = (re.compile(r".*\S(?= \w)", re.DOTALL), re.compile(r".*[^\W_](?=[\n,.\u3001\u3002\uff0c])", re.DOTALL))
+_TURN_COLUMNS = ("messages", "conversations", "conversation")
+_LAYOUTS = '"text", "messages", "conversations", "prompt" and "completion", or "instruction" and "output"'
+_COLUMNS = {
+    "text",
+    *_TURN_COLUMNS,
+    "prompt",
+    "completion",
+    "instruction",
+    "input",
+    "output",
+    "system",
+    "history",
+    "tools",
+}
+
+
+class Text(NamedTuple):
+    """A piece of a document."""
+
+    text: str
+    starts_document: bool = True
+    ends_document: bool = True
+
+
+Document = Text | Conversation
+
+
+def read_documents(files: Iterable[Path], column: str | None = None) -> Iterator[Document]:
+    """Yield the documents of the files, a long text in pieces.
+
+    Args:
+        column: the one that holds each row's text or messages. By default the names of the columns tell.
+    """
+    for file in files:
+        if not has_rows(file):
+            with open_text(file) as handle:
+                yield from _joined_at_words(iter(partial(handle.read, PIECE), ""))
+            continue
+        for place, row in read_rows(file):
+            try:
+                yield from _documents_of(row, column, f"{file}, {place}")
+            except ValueError as error:
+                raise ValueError(f"{file}, {place}: {error}") from None
+
+
+def pieces(text: str) -> Iterator[Text]:
+    return _joined_at_words(text[start : start + PIECE] for start in range(0, len(text), PIECE))
+
+
+def _joined_at_words(blocks: Iterable[str]) -> Iterator[Text]:
+    held, is_first = "", True
+    for block in blocks:
+        if held:
+            cut = next((match.end() for rule in _LAST_CUT if (match := rule.match(held, len(held) // 2))), len(held))
+            yield Text(held[:cut], is_first, ends_document=False)
+            block, is_first = held[cut:] + block, False
+        held = block
+    if held:
+        yield Text(held, is_first)
+
+
+def _documents_of(row: Any, column: str | None, origin: str) -> Iterable[Document]:
+    if not isinstance(row, dict):
+        raise ValueError(f"{row!r:.60} is not an object; give each row {_LAYOUTS}.")
+    # A spreadsheet's header may be in capitals.
+    row = {name.lower(): value for name, value in row.items() if name.lower() in _COLUMNS} | row
+    if column is not None:
+        if column not in row:
+            raise ValueError(f"There is no column {column!r} among {_names(row)}; name one of them.")
+        return _column(row, column, origin)
+    # Where a table mixes layouts, each row leaves the columns of the others empty.
+    if name := next((name for name in (*_TURN_COLUMNS, "text") if row.get(name)), None):
+        return _column(row, name, origin)
+    if row.get("prompt") is not None and row.get("completion") is not None and (row["prompt"] or row["completion"]):
+        return [conversations.from_completion(row, origin)]
+    if (row.get("instruction") or row.get("input")) and "instruction" in row and "output" in row:
+        return [conversations.from_alpaca(row, origin)]
+    if "text" in row and not any(row.get(name) for name in ("prompt", "completion", "instruction", "output")):
+        return _column(row, "text", origin)
+    raise ValueError(f"It has {_names(row)}. Fill in {_LAYOUTS}; or name the column to read with --column.")
+
+
+def _column(row: Mapping[str, Any], name: str, origin: str) -> Iterable[Document]:
+    value = row[name]
+    if name in _TURN_COLUMNS or (isinstance(value, list) and name != "text"):
+        return [conversations.from_turns(row, name, origin)]
+    if not isinstance(value, str | None):
+        raise ValueError(f"{name}={value!r:.60} is not a string.")
+    return pieces(value or "")
+
+
+def _names(row: Mapping[str, Any]) -> str:
+    return f"the columns {', '.join(map(repr, row)):.300}" if row else "no columns"
