@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.activations import ACT2FN
 
 from sparsegate.functional import Activation
-from sparsegate.hf.anatomy import find_blocks
 from sparsegate.hf.gates import activation_of
+from sparsegate.hf.introspection import find_blocks
 from tests.hf.families import EXPERTS, FAMILIES, assert_near, gradients, tiny_config, tiny_model, tokens
 
 

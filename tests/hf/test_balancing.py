@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sparsegate import hf
-from sparsegate.hf.anatomy import find_blocks
+from sparsegate.hf.introspection import find_blocks
 from tests.hf.families import (
     EXPERTS,
     LAYERS,

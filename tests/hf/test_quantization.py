@@ -4,7 +4,7 @@ from peft import PeftModel
 
 import sparsegate as sg
 from sparsegate import functional, hf
-from sparsegate.hf.anatomy import is_experts
+from sparsegate.hf.introspection import is_experts
 from tests.hf.families import gradients, tiny_dense, tiny_model, tokens
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}

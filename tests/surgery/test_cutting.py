@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import sparsegate as sg
 from sparsegate.checkpoints import Source
-from sparsegate.hf.anatomy import find_blocks
+from sparsegate.hf.introspection import find_blocks
 from sparsegate.layers.routers import base, noisy
 from sparsegate.surgery.cutting import plan_cut
 from sparsegate.surgery.saliency import best

@@ -17,10 +17,10 @@ if TorchVersion(version("transformers")) < "5.17":
     )
 
 from sparsegate.hf import backend
-from sparsegate.hf.anatomy import freeze
 from sparsegate.hf.balancing import Balancer, balance
 from sparsegate.hf.checkpoints import load
 from sparsegate.hf.hooks import record_routes, replay_routes
+from sparsegate.hf.introspection import freeze
 from sparsegate.hf.language_model import CausalLM
 from sparsegate.hf.linears import use_fast_linears
 from sparsegate.hf.lora import add_lora, fuse_lora, load_lora

@@ -9,8 +9,8 @@ from transformers import MODEL_MAPPING, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from sparsegate import functional
-from sparsegate.hf.anatomy import is_experts, outside_error
 from sparsegate.hf.gates import activation_of
+from sparsegate.hf.introspection import is_experts, outside_error
 
 NAME = "sparsegate"
 

@@ -19,7 +19,7 @@ from transformers.utils import cached_file
 
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import Adapter
-from sparsegate.hf.anatomy import find_blocks
+from sparsegate.hf.introspection import find_blocks
 from sparsegate.hf.language_model import CausalLM
 from sparsegate.hf.lora import apply_adapter, read_lora_config
 from sparsegate.hf.meta_model import on_meta_device

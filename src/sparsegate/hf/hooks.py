@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from sparsegate.hf.anatomy import Block, find_blocks, is_experts, pretrained, probing
+from sparsegate.hf.introspection import Block, find_blocks, is_experts, pretrained, probing
 from sparsegate.hf.routers import Formula, expert_scales, read_formula, routing_bias
 from sparsegate.layers import Balancing, Ledger, MoE, Routes, Routing, Tape, Tokens, Totals, replay
 from sparsegate.layers.recomputation import PassLocal
@@ -56,19 +56,18 @@ class Layout(NamedTuple):
 class LayerAdapter:
     """Adapts one MoE layer. With no `formula` its router could not be read, and its routes can only be recorded."""
 
-    def __init__(self, block: Block, router_calls: list[Call], experts_calls: list[Call]) -> None:
+    def __init__(self, block: Block, layout: PassLocal[Layout], calls: dict[nn.Module | None, list[Call]]) -> None:
         """The calls are those of one trial pass."""
-        self.block, self.experts = block, block.experts
-        self.layout = PassLocal(Layout(0, 0, None))
-        self.calls = len(experts_calls)  # a looped model runs its layers several times
-        _, expert_ids, weights = experts_calls[0].args
+        self.block, self.experts, self.layout = block, block.experts, layout
+        self.calls = len(calls[block.experts])  # a looped model runs its layers several times
+        _, expert_ids, weights = calls[block.experts][0].args
         self.tape = Tape(len(block.experts.down_proj), expert_ids.shape[1])
         self.ledger, self.is_balanced = Ledger(self.tape.num_experts, Balancing()), False
         self.formula: Formula | None = None
         self.is_hash = False
         block.experts.register_forward_pre_hook(self._before_experts)
-        if block.router is not None and router_calls:
-            args, output = router_calls[0]
+        if block.router is not None and calls[block.router]:
+            args, output = calls[block.router][0]
             self.is_hash = any(isinstance(each, Tensor) and not each.is_floating_point() for each in args)
             if isinstance(output, tuple) and len(output) == 3 and output[1] is weights and output[2] is expert_ids:
                 self.formula = read_formula(block.router, args, self.tape.num_experts)
@@ -167,38 +166,32 @@ def _tapes(layers: list[MoE | LayerAdapter]) -> list[Tape]:
 
 
 def _install(core: Any) -> list[LayerAdapter]:
-    blocks = find_blocks(core)
+    blocks, layout = find_blocks(core), PassLocal(Layout(0, 0, None))
     calls: dict[nn.Module | None, list[Call]] = defaultdict(list)
     with probing(core) as ids:
         with ExitStack() as hooks:
             for module in filter(None, (each for block in blocks for each in (block.router, block.experts))):
-                hooks.enter_context(module.register_forward_hook(partial(_note, calls[module])))
+                hooks.enter_context(module.register_forward_hook(lambda each, *call: calls[each].append(Call(*call))))
             core(input_ids=ids, use_cache=False)
-        layers = [LayerAdapter(each, calls[each.router], calls[each.experts]) for each in blocks if calls[each.experts]]
+        layers = [LayerAdapter(each, layout, calls) for each in blocks if calls[each.experts]]
     if not layers:
         raise ValueError(f"Text reaches none of the MoE layers of {type(core).__name__}; use a language model.")
     # The inner models, because PEFT bypasses the hooks of the outermost.
     decoders = _models_around(core, layers[0].block) or [core]
     for decoder in decoders:
-        decoder.register_forward_pre_hook(partial(_before_decoder, layers, decoder is decoders[-1]), with_kwargs=True)
+        decoder.register_forward_pre_hook(partial(_before_decoder, layout, decoder is decoders[-1]), with_kwargs=True)
     return layers
 
 
 def _before_decoder(
-    layers: list[LayerAdapter], is_outermost: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    layout: PassLocal[Layout], is_outermost: bool, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
     if not is_outermost and isinstance(kwargs.get("attention_mask"), dict):
         return  # the multimodal model around it made a mask for each kind of layer, from one that we have seen
     inputs = args[0] if args else kwargs.get("input_ids")
     inputs = kwargs.get("inputs_embeds") if inputs is None else inputs
     if inputs is not None:  # or else the decoder will say what is missing
-        layout = Layout(inputs.shape[0], inputs.shape[1], args[1] if len(args) > 1 else kwargs.get("attention_mask"))
-        for layer in layers:
-            layer.layout.set(layout)
-
-
-def _note(calls: list[Call], _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    calls.append(Call(args, output))
+        layout.set(Layout(inputs.shape[0], inputs.shape[1], args[1] if len(args) > 1 else kwargs.get("attention_mask")))
 
 
 def _models_around(core: nn.Module, block: Block) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from peft import PeftModel, get_peft_model
 from torch import Tensor, nn
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from sparsegate.hf import anatomy
+from sparsegate.hf import introspection
 from sparsegate.hf.backend import use_backend
 from sparsegate.hf.balancing import Balancer
 from sparsegate.hf.hooks import layers_of
@@ -44,7 +44,7 @@ class CausalLM(nn.Module):
         self.model: Any = model
         self.tokenizer: Tokenizer | None = tokenizer
         self._origin = origin
-        self.has_experts = any(map(anatomy.is_experts, model.modules()))
+        self.has_experts = any(map(introspection.is_experts, model.modules()))
         use_backend(model)
         use_fast_linears(model)
         accepted = signature(self._core.forward).parameters
@@ -54,7 +54,7 @@ class CausalLM(nn.Module):
 
     @property
     def _core(self) -> Any:
-        return anatomy.pretrained(self.model)
+        return introspection.pretrained(self.model)
 
     @property
     def max_length(self) -> int:
@@ -123,7 +123,7 @@ class CausalLM(nn.Module):
         else:
             self.model = get_peft_model(self.model, lora_config(self.model, lora, target_modules="all-linear"))
         if freeze:
-            anatomy.freeze(self.model, *freeze)
+            introspection.freeze(self.model, *freeze)
         self.train()
 
     def balancer(self, optimizer: torch.optim.Optimizer, **settings: Any) -> Balancer | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from sparsegate import functional
-from sparsegate.hf.anatomy import pretrained, probing
+from sparsegate.hf.introspection import pretrained, probing
 from sparsegate.models.interface import IGNORE
 
 # With any of these, the caller wants more of the model's own forward pass than the cross-entropy.

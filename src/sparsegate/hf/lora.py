@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import KEY_PREFIX, Adapter
-from sparsegate.hf.anatomy import find_blocks, is_experts
 from sparsegate.hf.backend import NAME, use_backend
+from sparsegate.hf.introspection import find_blocks, is_experts
 from sparsegate.hf.linears import use_fast_linears
 from sparsegate.hf.quantization import has_quantized_experts, unquantized_shapes
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from sparsegate.hf.anatomy import find_blocks, is_experts
+from sparsegate.hf.introspection import find_blocks, is_experts
 from sparsegate.hf.meta_model import EXPERT_COUNTS, MetaModel, groups_of
 
 _TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "top_k_experts")

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from sparsegate import functional
-from sparsegate.hf.anatomy import find_blocks, is_experts, pretrained
 from sparsegate.hf.backend import use_backend
+from sparsegate.hf.introspection import find_blocks, is_experts, pretrained
 from sparsegate.kernels.quantization import STEP, shape_of
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegate.functional.losses import widen
-from sparsegate.hf.anatomy import Block
+from sparsegate.hf.introspection import Block
 
 _TINY = torch.finfo(torch.float32).tiny
 _BIASES = ("e_score_correction_bias", "expert_bias")

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sparsegate as sg
 from sparsegate.hf import quantize_experts
-from sparsegate.hf.anatomy import find_blocks
+from sparsegate.hf.introspection import find_blocks
 from sparsegate.layers import PRESETS
 from tests.analysis.sizing import configs
 from tests.analysis.sizing.configs import MIXTRAL

@@ -142,9 +142,9 @@ def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtyp
 
 
 def _transformers_outline(stated: Mapping[str, Any], stored: torch.dtype) -> Outline:
-    from sparsegate.hf.dissection import dissect
+    from sparsegate.hf.model_summary import summarize
 
-    model = dissect(stated)
+    model = summarize(stated)
     text, weights = model.config.get_text_config(), []
     can_quantize = any(entry.quantizable and entry.tensor.shape[-1] % STEP == 0 for entry in model.entries)
     for name, tensor, is_parameter, uses, routes, quantizable in model.entries:

@@ -21,15 +21,4 @@ ROUTERS: dict[str, RouterFactory] = {
     "hash": HashRouter,
 }
 
-__all__ = [
-    "ROUTERS",
-    "ExpertChoiceRouter",
-    "HashRouter",
-    "HierarchicalRouter",
-    "LinearRouter",
-    "NoisyRouter",
-    "Router",
-    "RouterFactory",
-    "SinkhornRouter",
-    "TokenChoiceRouter",
-]
+__all__ = ["ROUTERS", "LinearRouter", "Router", "RouterFactory", "TokenChoiceRouter"]

@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_leaves
 from transformers.masking_utils import eager_mask
 from transformers.models.auto import modeling_auto
 
-from sparsegate.hf.anatomy import find_blocks, is_experts
+from sparsegate.hf.introspection import find_blocks, is_experts
 from sparsegate.hf.meta_model import EXPERT_COUNTS, config_of, groups_of, on_meta_device, options_of
 
 log = logging.getLogger(__name__)
 
 _TOKENS = 2
-_RECORDER = "sparsegate_dissection"
+_RECORDER = "sparsegate_summary"
 _SIZES = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),
     *("moe_intermediate_size", "num_key_value_heads", "num_experts_per_tok", *EXPERT_COUNTS),
@@ -76,7 +76,7 @@ class Entry(NamedTuple):
     quantizable: bool
 
 
-class Dissection(NamedTuple):
+class ModelSummary(NamedTuple):
     """A model without its numbers. What a pass on the meta device cannot tell is None.
 
     Attributes:
@@ -95,7 +95,7 @@ class Dissection(NamedTuple):
     attention: list[tuple[int, int | None]] | None
 
 
-def dissect(stated: Mapping[str, Any]) -> Dissection:
+def summarize(stated: Mapping[str, Any]) -> ModelSummary:
     """Raise a ValueError, with a reason that can follow "because", if transformers' own code cannot tell."""
     config, model = _build(stated)
     routes = _routes(model, config.get_text_config(), stated)
@@ -104,7 +104,7 @@ def dissect(stated: Mapping[str, Any]) -> Dissection:
     modules = dict(model.named_modules())
     # JetMoE keeps one layer's experts in two modules.
     layers = {name.rpartition(".")[0]: [each] * (calls[modules[name]] or 1) for name, each in routes.items()}
-    return Dissection(
+    return ModelSummary(
         type(model).__name__,
         config,
         list(_entries(model, routes, calls)),
@@ -219,7 +219,7 @@ def _entries(model: Any, routes: Mapping[str, Routes], calls: Mapping[nn.Module,
 
 
 def _trace(model: Any, routes: Mapping[str, Routes]) -> tuple[Counter[nn.Module], Any, Any]:
-    """How often a pass calls each module, and the `cache` and `attention` of a `Dissection`."""
+    """How often a pass calls each module, and the `cache` and `attention` of a `ModelSummary`."""
     calls, attended = Counter[nn.Module](), list[tuple[int, int, int | None]]()
     if model.config.is_encoder_decoder:
         return calls, None, None
@@ -231,6 +231,8 @@ def _trace(model: Any, routes: Mapping[str, Routes]) -> tuple[Counter[nn.Module]
         if hasattr(module, "rope_type"):  # as do rotations that stretch with the length
             kinds = module.rope_type
             module.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
+    transformers.AttentionInterface.register(_RECORDER, _record)
+    transformers.AttentionMaskInterface.register(_RECORDER, eager_mask)
     try:
         model.set_attn_implementation(_RECORDER)
         with torch.no_grad():
@@ -271,7 +273,3 @@ def _record(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **o
     flops = 2 * heads * (width + value.shape[-1])
     module.attended.append((getattr(module, "layer_idx", -1), flops, options.get("sliding_window")))
     return query.new_empty(batch, length, heads, value.shape[-1]), None
-
-
-transformers.AttentionInterface.register(_RECORDER, _record)
-transformers.AttentionMaskInterface.register(_RECORDER, eager_mask)
