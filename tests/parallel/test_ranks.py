@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import sparsegate as sg
 from sparsegate.parallel import load_shards
-from sparsegate.parallel.team import Team
+from sparsegate.parallel.world import World
 from sparsegate.training import train
 from sparsegate.training.checkpoint import load_checkpoint
 from sparsegate.training.metrics import read_records
@@ -48,9 +48,9 @@ def test_the_balancer_works_under_ddp_and_fsdp(tmp_path):
 
 def take_two_jobs():
     for job in range(2):
-        with Team.joined(60, "") as team:
-            assert team.gather((job, team.rank)) == [(job, 0), (job, 1)]
-        time.sleep(0.2 * team.rank)  # the lead comes first, and finds only what the last job left in the store
+        with World.joined(60, "") as world:
+            assert world.gather((job, world.rank)) == [(job, 0), (job, 1)]
+        time.sleep(0.2 * world.rank)  # the main rank comes first, and finds only what the last job left in the store
 
 
 def test_a_script_under_torchrun_may_run_one_job_after_another():
@@ -130,7 +130,7 @@ def test_a_rank_that_dies_or_stalls_ends_the_job_and_the_run_resumes(story, smal
 
 
 def test_a_collective_that_anothers_timeout_closed_is_a_lost_rank():
-    with pytest.raises(ConnectionError, match="lost contact"), Team.joined(5, ""):
+    with pytest.raises(ConnectionError, match="lost contact"), World.joined(5, ""):
         raise RuntimeError("Application timeout caused pair closure")
 
 

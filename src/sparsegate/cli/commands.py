@@ -77,14 +77,14 @@ def train(
     """Train a language model, or fine-tune one."""
     from sparsegate import training
     from sparsegate.cli import display
-    from sparsegate.parallel.team import Team
+    from sparsegate.parallel.world import World
 
     options = {"preset": preset, "size": size, "steps": steps, "seed": seed, "tokenizer": tokenizer, "column": column}
     tuning = {"from_model": from_model, "lora": lora, "quantize": quantize, "freeze": freeze}
     settings = _settings(
         config, assignments, **options, **tuning, tensorboard=tensorboard, expert_parallel=expert_parallel
     )
-    if Team.launched_rank():  # rank 0 speaks for all
+    if World.launched_rank():  # rank 0 speaks for all
         with display.notes(shown=False):
             training.train(data or [], out, settings, resume=resume)
         return

@@ -48,7 +48,7 @@ def load_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
         load(dict(tensors), storage_reader=reader, no_dist=True)
 
 
-def pieces_for_lead(tensor: Any) -> Iterator[Tensor]:
+def pieces_for_main(tensor: Any) -> Iterator[Tensor]:
     """Yield consecutive flat pieces of a tensor on rank 0. The others must iterate too, and ignore theirs."""
     own = local(tensor.detach()).flatten()
     if not cuts(tensor):

@@ -20,7 +20,7 @@ from sparsegate.layers.shards import is_sharded, local, own_part
 from sparsegate.models.storage import reading, staged
 from sparsegate.models.tensors import LazyTensor, read_safetensors, write_safetensors
 from sparsegate.parallel import load_shards, save_shards
-from sparsegate.parallel.team import Team
+from sparsegate.parallel.world import World
 from sparsegate.training.metrics import check_log
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
@@ -52,10 +52,10 @@ class _Shards(BaseModel):
 
 def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:
     """Every rank calls this, with the same folder."""
-    team, tensors = Team(), _changing(model)
+    world, tensors = World(), _changing(model)
     for index, weight in enumerate(_trained(model)):
         tensors |= {f"optimizer/{index}/{key}": each for key, each in optimizer.state.get(weight, {}).items()}
-    for states in team.gather(_generators(model, team.rank)):
+    for states in world.gather(_generators(model, world.rank)):
         tensors |= states
     sharded = {name: tensors.pop(name).detach() for name in list(tensors) if is_sharded(tensors[name])}
     shards = _shards_folder(folder, position)
@@ -74,15 +74,15 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
             _sync(folder)  # a power cut must not keep this removal and lose the rename
             shutil.rmtree(old, ignore_errors=True)
 
-    team.once(lambda: shutil.rmtree(shards, ignore_errors=True))
+    world.on_main(lambda: shutil.rmtree(shards, ignore_errors=True))
     if sharded:
         try:
             save_shards(shards, sharded)
         except OSError:  # on every rank. What was written may be what fills the disk.
-            if team.is_lead:
+            if world.is_main:
                 shutil.rmtree(shards, ignore_errors=True)
             raise
-    team.once(commit)
+    world.on_main(commit)
 
 
 def check_checkpoint(folder: Path, run_id: str | None) -> None:
@@ -127,7 +127,7 @@ def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
 
     # A rank that the stored run did not have keeps the seed that it was started with.
     device = next(model.parameters()).device
-    for name in _generators(model, Team().rank).keys() & whole.keys():
+    for name in _generators(model, World().rank).keys() & whole.keys():
         try:
             if name.split("/")[1] == "cpu":
                 torch.set_rng_state(whole[name].clone())

@@ -13,7 +13,7 @@ from typing import Any
 from sparsegate.data import Corpus, Paths
 from sparsegate.models import Tokenizer
 from sparsegate.models.storage import write_json
-from sparsegate.parallel.team import Team
+from sparsegate.parallel.world import World
 from sparsegate.training.folders import COMPARISON_FILE, claim
 from sparsegate.training.loop import Progress
 from sparsegate.training.metrics import Record, final_mean, read_records, series
@@ -62,7 +62,7 @@ def compare(
         settings: as for `train`, for all runs. Under "variants", each name maps to the settings that its run overrides.
         resume: keep the finished runs and continue the rest. Presets and variants may be added.
     """
-    if (ranks := Team.launched_size()) > 1:
+    if (ranks := World.launched_size()) > 1:
         raise ValueError(f"compare runs in one process, not {ranks}; start it without torchrun, or train each run.")
     folder = Path(out)
     plan = Plan.of(data, overlay({"variants": {name: {"preset": name} for name in presets}}, settings or {}))

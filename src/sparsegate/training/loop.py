@@ -17,7 +17,7 @@ from sparsegate.data import Batch, Corpus, batches, total_loss
 from sparsegate.functional.losses import expert_counts
 from sparsegate.layers import MoE, record_routes
 from sparsegate.models.running import module_of
-from sparsegate.parallel.team import Team
+from sparsegate.parallel.world import World
 from sparsegate.routes import describe_load
 from sparsegate.training.checkpoint import CHECKPOINT_FILE, Position, load_checkpoint, save_checkpoint
 from sparsegate.training.metrics import MetricsLog, Record, summarize_step
@@ -42,10 +42,10 @@ class Loop:
     """Takes a run from its last checkpoint, or from its start, to its last step. Every rank runs one."""
 
     def __init__(
-        self, folder: Path, settings: Settings, corpus: Corpus, step: TrainStep, team: Team, run_id: str | None
+        self, folder: Path, settings: Settings, corpus: Corpus, step: TrainStep, world: World, run_id: str | None
     ) -> None:
         self._folder, self._settings, self._corpus, self._step = folder, settings, corpus, step
-        self._module, self._team, self._rows = module_of(step.model), team, settings.rows_on_a_rank(team.size)
+        self._module, self._world, self._rows = module_of(step.model), world, settings.rows_on_a_rank(world.size)
         self._position = Position()
         if (folder / CHECKPOINT_FILE).exists():
             self._position = load_checkpoint(folder, self._module, step.optimizer)
@@ -58,12 +58,12 @@ class Loop:
         self._saved_step, self._position.run_id = self._position.step, run_id
 
     def run(self, on_step: Callable[[Progress], None]) -> None:
-        position, settings, team = self._position, self._settings, self._team
+        position, settings, world = self._position, self._settings, self._world
         first, warm_at = position.step + 1, 0.0
         if position.step:
             replace_model(self._step.model, self._folder)  # a kill may have come between the checkpoint and the model
         with ExitStack() as held, self._explaining_divergence(), _deferred_stop() as stop:
-            team.once(lambda: self._open_log(held))
+            world.on_main(lambda: self._open_log(held))
             baseline, stopping = {}, False
             if settings.from_model and not position.step:
                 position.valid_loss = baseline["initial_valid_loss"] = self._validate()["valid_loss"]
@@ -73,29 +73,29 @@ class Loop:
                 if settings.is_checkpoint(number):
                     record |= self._validate()
                     position.valid_step, position.valid_loss = number, record["valid_loss"]
-                team.once(partial(self._log, record))
+                world.on_main(partial(self._log, record))
 
                 now = time.perf_counter()
                 warm_at = warm_at or now
                 left = (now - warm_at) / (number - first) * (settings.steps - number) if number > first else None
                 on_step(Progress(self._folder.name, settings.steps, record, position.valid_loss, left))
 
-                stopping = any(team.gather(stop.is_set())) and number < settings.steps
+                stopping = any(world.gather(stop.is_set())) and number < settings.steps
                 if "valid_loss" in record or stopping:
                     if "valid_loss" not in record:
                         self._validate()  # no checkpoint may replace a good one unchecked
-                    position.metrics_bytes, position.metrics_digest = team.once(lambda: self._metrics.sync())
+                    position.metrics_bytes, position.metrics_digest = world.on_main(lambda: self._metrics.sync())
                     save_checkpoint(self._folder, self._module, self._step.optimizer, position)
                     self._saved_step = number
                     replace_model(self._step.model, self._folder)
                 if stopping:
                     log.info("Stopped and saved after step %d; continue with --resume.", number)
                     break
-        if stopping or any(team.gather(stop.is_set())):
+        if stopping or any(world.gather(stop.is_set())):
             raise KeyboardInterrupt
 
     def _open_log(self, held: ExitStack) -> None:
-        """Only the lead has a log."""
+        """Only the main rank has a log."""
         step, size, tensorboard = self._position.step, self._position.metrics_bytes, self._settings.tensorboard
         self._metrics = held.enter_context(closing(MetricsLog(self._folder, step, size, tensorboard=tensorboard)))
 
@@ -109,7 +109,7 @@ class Loop:
         rows = self._corpus.rows_of_step(number - 1, settings.batch_size, settings.seed)
         micro_batches = [Batch.of(rows[i : i + size]) for i in range(0, len(rows), size)]
         learning_rate = settings.learning_rate_at(number)
-        outcome = self._step(micro_batches[self._team.rank :: self._team.size], learning_rate)
+        outcome = self._step(micro_batches[self._world.rank :: self._world.size], learning_rate)
         routing = summarize_step(self._step.balancer.metrics() if self._step.balancer else []) | self._traffic()
         seconds, tokens = time.perf_counter() - start, sum(batch.tokens for batch in micro_batches)
 
@@ -127,16 +127,16 @@ class Loop:
         counts = [torch.zeros(count, dtype=torch.int64) for count in experts]
         nats = 0.0
         passes = list(batches(self._corpus.valid_rows(), self._rows * self._settings.context))
-        for first in range(0, len(passes), self._team.size):
-            is_idle = first + self._team.rank >= len(passes)
-            batch = Batch.idle() if is_idle else passes[first + self._team.rank]
+        for first in range(0, len(passes), self._world.size):
+            is_idle = first + self._world.rank >= len(passes)
+            batch = Batch.idle() if is_idle else passes[first + self._world.rank]
             with record_routes(self._module) if experts else nullcontext() as routes, self._step.autocast():
                 loss = total_loss(self._step.model, batch)
             nats += 0 if is_idle else loss
             for total, track in zip(counts, routes.layers if routes else [], strict=True):
                 total += expert_counts(track.picks.flatten(0, 1).long(), len(total)).cpu()
-        nats, scored = sum(self._team.gather(nats)), sum(batch.scored for batch in passes)
-        counts = [torch.stack(layer).sum(0) for layer in zip(*self._team.gather(counts), strict=True)]
+        nats, scored = sum(self._world.gather(nats)), sum(batch.scored for batch in passes)
+        counts = [torch.stack(layer).sum(0) for layer in zip(*self._world.gather(counts), strict=True)]
         self._traffic()  # discarded, or it would count towards the next step
         # Weights can grow until each norm layer overflows and gives zeros, and the loss of those is finite.
         if not math.isfinite(nats + (weight_norm := self._step.weight_norm())):
@@ -151,7 +151,7 @@ class Loop:
         sharding = self._step.sharding
         if sharding is None or sharding.expert_ranks == 1:
             return {}
-        ranks = self._team.gather(sharding.take_traffic())
+        ranks = self._world.gather(sharding.take_traffic())
         return {"rank_load": [each.load for each in ranks], "rank_bytes_sent": [each.bytes_sent for each in ranks]}
 
     @contextmanager

@@ -1,6 +1,6 @@
 """A run from end to end: its folder, its data, its model, the loop and the summary.
 
-Every rank runs all of this. The lead alone holds the folder, and writes all in it but the checkpoint's shards.
+Every rank runs all of this. The main rank alone holds the folder, and writes all in it but the checkpoint's shards.
 """
 
 import logging
@@ -26,7 +26,7 @@ from sparsegate.data import (
 from sparsegate.models import Tokenizer
 from sparsegate.models.running import choose_device, tokenizer_of
 from sparsegate.models.tokenizer_files import TOKENIZER_FILE
-from sparsegate.parallel.team import Team
+from sparsegate.parallel.world import World
 from sparsegate.training import setup
 from sparsegate.training.checkpoint import CHECKPOINT_FILE, check_checkpoint, part_generators
 from sparsegate.training.folders import RUN_FILE, claim
@@ -68,7 +68,7 @@ def train(
     """
     folder, asked = Path(out), Plan.of(data, settings)
     way_out = "Start again with --resume to go on from the last checkpoint."
-    with Team.joined(Launch.among(asked.settings).timeout, way_out) as team, ExitStack() as held:
+    with World.joined(Launch.among(asked.settings).timeout, way_out) as world, ExitStack() as held:
 
         def enter() -> Plan:
             held.enter_context(claim(folder, RUN_FILE, RESULTS, resume=resume))
@@ -78,26 +78,26 @@ def train(
                 shutil.rmtree(folder / leftover, ignore_errors=True)
             return asked
 
-        plan = team.once(enter)
-        _check_shared(folder, team)
-        with team.patient():
-            team.once(lambda: check_checkpoint(folder, plan.id))
-            plan, step, corpus = _prepare(folder, plan, tokens or folder / TOKENS_FOLDER, team)
+        plan = world.on_main(enter)
+        _check_shared(folder, world)
+        with world.without_timeout():
+            world.on_main(lambda: check_checkpoint(folder, plan.id))
+            plan, step, corpus = _prepare(folder, plan, tokens or folder / TOKENS_FOLDER, world)
             chosen = Settings.of(asked.settings | plan.settings)
-            loop = team.each(lambda: Loop(folder, chosen, corpus, step, team, plan.id))
-        team.once(lambda: check_disk_space(folder, step.model, chosen))
-        team.once(lambda: plan.write(folder / RUN_FILE))
+            loop = world.on_all(lambda: Loop(folder, chosen, corpus, step, world, plan.id))
+        world.on_main(lambda: check_disk_space(folder, step.model, chosen))
+        world.on_main(lambda: plan.write(folder / RUN_FILE))
         loop.run(on_step)
-        return summarize(folder, chosen, step, corpus, team)
+        return summarize(folder, chosen, step, corpus, world)
 
 
 def check_surroundings(settings: Settings) -> int:
     """Refuse what these processes cannot run, before any work. Returns over how many the experts are spread."""
-    team = Team()
-    team.take_device(choose_device(settings.device))
+    world = World()
+    world.take_device(choose_device(settings.device))
     if settings.tensorboard:
         require_tensorboard()
-    spread = expert_ranks(settings, team.size)
+    spread = expert_ranks(settings, world.size)
     if settings.from_model is None:
         setup.check_new_model_fits(settings, settings.decoder_config(settings.vocab_size, settings.context), spread)
     return spread
@@ -118,12 +118,12 @@ def prepare_tokens(folder: Path, data: Paths, settings: Settings, tokenizer: Tok
     Corpus.write(folder, read_documents(files, settings.column), tokenizer, settings.context, settings.valid_tokens)
 
 
-def _prepare(folder: Path, plan: Plan, tokens: Path, team: Team) -> tuple[Plan, TrainStep, Corpus]:
+def _prepare(folder: Path, plan: Plan, tokens: Path, world: World) -> tuple[Plan, TrainStep, Corpus]:
     """The plan comes back complete: with every setting, an id and digests."""
     chosen = Settings.of(plan.settings)
-    spread = team.each(lambda: check_surroundings(chosen))
-    has_begun = team.once(lambda: bool(plan.digests) or (folder / CHECKPOINT_FILE).exists())
-    team.once(lambda: None if has_begun else plan.write(folder / RUN_FILE))
+    spread = world.on_all(lambda: check_surroundings(chosen))
+    has_begun = world.on_main(lambda: bool(plan.digests) or (folder / CHECKPOINT_FILE).exists())
+    world.on_main(lambda: None if has_begun else plan.write(folder / RUN_FILE))
 
     def tokenize(tokenizer: Tokenizer | None) -> dict[str, str]:
         return checked_tokens(tokens, lambda: prepare_tokens(tokens, plan.data, chosen, tokenizer), plan.digests)
@@ -131,31 +131,31 @@ def _prepare(folder: Path, plan: Plan, tokens: Path, team: Team) -> tuple[Plan, 
     if (base := chosen.from_model) is None:
         # With no digests to hold a new tokenizer to, the model's own is the only safe one.
         is_unproven = not plan.digests and (folder / TOKENIZER_FILE).exists()
-        digests = team.once(lambda: tokenize(Tokenizer.load(folder) if is_unproven else None))
-        step = setup.new_model(chosen, team.each(lambda: Tokenizer.load(tokens)), team, spread)
+        digests = world.on_main(lambda: tokenize(Tokenizer.load(folder) if is_unproven else None))
+        step = setup.new_model(chosen, world.on_all(lambda: Tokenizer.load(tokens)), world, spread)
     else:
         # Before a download that may take minutes.
-        team.once(lambda: None if Corpus.exists(tokens) else check_paths(as_paths(plan.data)))
-        step, chosen = setup.pretrained_model(chosen, team, spread, fit_context="context" not in plan.settings)
-        digests = team.once(lambda: checked_base(base, plan.digests) | tokenize(tokenizer_of(step.model)))
-        step.model.tokenizer = tokenizer_of(step.model).with_end_ids(team.each(lambda: Corpus.end_ids(tokens)))
-    part_generators(chosen.seed, team.rank)
+        world.on_main(lambda: None if Corpus.exists(tokens) else check_paths(as_paths(plan.data)))
+        step, chosen = setup.pretrained_model(chosen, world, spread, fit_context="context" not in plan.settings)
+        digests = world.on_main(lambda: checked_base(base, plan.digests) | tokenize(tokenizer_of(step.model)))
+        step.model.tokenizer = tokenizer_of(step.model).with_end_ids(world.on_all(lambda: Corpus.end_ids(tokens)))
+    part_generators(chosen.seed, world.rank)
 
-    corpus = team.each(lambda: Corpus(tokens, chosen.valid_tokens, tokenizer_of(step.model).vocab_size))
+    corpus = world.on_all(lambda: Corpus(tokens, chosen.valid_tokens, tokenizer_of(step.model).vocab_size))
     if (epochs := chosen.steps * chosen.batch_size / corpus.train_rows) > _MANY_EPOCHS:
         log.warning("The run reads its data %.0f times over, so it may learn it by heart.", epochs)
-    run_id = team.once(lambda: plan.id or uuid.uuid4().hex)
+    run_id = world.on_main(lambda: plan.id or uuid.uuid4().hex)
     return Plan(data=plan.data, settings=chosen.stated(), id=run_id, digests=digests), step, corpus
 
 
-def _check_shared(folder: Path, team: Team) -> None:
+def _check_shared(folder: Path, world: World) -> None:
     """Refuse a folder that is not the same one on every rank."""
-    if team.size == 1:
+    if world.size == 1:
         return
-    mark = folder / team.once(lambda: f".{uuid.uuid4().hex}")
-    team.once(mark.touch)
-    seen = team.gather(mark.exists())
-    team.once(mark.unlink)
+    mark = folder / world.on_main(lambda: f".{uuid.uuid4().hex}")
+    world.on_main(mark.touch)
+    seen = world.gather(mark.exists())
+    world.on_main(mark.unlink)
     if not all(seen):
         raise FileNotFoundError(
             f"Rank {seen.index(False)} does not see the folder that rank 0 writes to; "

@@ -16,26 +16,26 @@ from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.memory import gibibytes
 from sparsegate.models.storage import output_folder, staged
 from sparsegate.models.tensors import LazyTensor, TensorSpec
-from sparsegate.parallel.storage import pieces_for_lead
-from sparsegate.parallel.team import Team
+from sparsegate.parallel.storage import pieces_for_main
+from sparsegate.parallel.world import World
 from sparsegate.training.settings import Settings
 
 
 def save_model(model: LanguageModel, folder: str | PathLike[str]) -> None:
     """As `model.save`, for all ranks to call together. The folder loads in one process."""
     with ExitStack() as held:
-        replace_model(model, Team().once(lambda: held.enter_context(output_folder(Path(folder)))))
+        replace_model(model, World().on_main(lambda: held.enter_context(output_folder(Path(folder)))))
 
 
 def replace_model(model: LanguageModel, folder: Path) -> None:
     """Write the model's files over those in `folder`."""
-    team = Team()
+    world = World()
     if isinstance(model, Decoder) and any(map(is_sharded, model.parameters())):
-        team.each(model.check_savable)
+        world.on_all(model.check_savable)
         weights = model.state_dict()
-        team.each(lambda: _write(model, weights, folder, team) if team.is_lead else _supply(weights, team))
+        world.on_all(lambda: _write(model, weights, folder, world) if world.is_main else _supply(weights, world))
     else:
-        team.once(lambda: _write_whole(model, folder))
+        world.on_main(lambda: _write_whole(model, folder))
 
 
 def check_disk_space(folder: Path, model: LanguageModel, settings: Settings) -> None:
@@ -56,14 +56,14 @@ def _write_whole(model: LanguageModel, folder: Path) -> None:
         model.save(scratch)
 
 
-def _write(model: Decoder, weights: dict[str, Tensor], folder: Path, team: Team) -> None:
+def _write(model: Decoder, weights: dict[str, Tensor], folder: Path, world: World) -> None:
     """Call for one weight after another, and write its pieces as they come."""
     coming: Iterator[Tensor] = iter(())
 
     def pieces(name: str) -> Iterator[Tensor]:
         nonlocal coming
-        team.gather(name)
-        coming = pieces_for_lead(weights[name])
+        world.gather(name)
+        coming = pieces_for_main(weights[name])
         return coming
 
     tensors = {name: LazyTensor(TensorSpec.of(weight), partial(pieces, name)) for name, weight in weights.items()}
@@ -71,11 +71,11 @@ def _write(model: Decoder, weights: dict[str, Tensor], folder: Path, team: Team)
         LazyCheckpoint(model.config.model_dump(mode="json"), tensors, model.tokenizer).write(folder)
     except OSError:
         deque(coming, maxlen=0)  # or the ranks that are sending would never hear of it
-        team.gather("")
+        world.gather("")
         raise
-    team.gather("")
+    world.gather("")
 
 
-def _supply(weights: dict[str, Tensor], team: Team) -> None:
-    while name := team.gather("")[0]:
-        deque(pieces_for_lead(weights[name]), maxlen=0)
+def _supply(weights: dict[str, Tensor], world: World) -> None:
+    while name := world.gather("")[0]:
+        deque(pieces_for_main(weights[name]), maxlen=0)

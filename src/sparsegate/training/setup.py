@@ -16,7 +16,7 @@ from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.running import choose_device, module_of
 from sparsegate.models.weights import without_weights
 from sparsegate.parallel import materialize, shard
-from sparsegate.parallel.team import Team
+from sparsegate.parallel.world import World
 from sparsegate.training.fine_tuning import choose_trained_parts, reconfigured
 from sparsegate.training.layout import our_config
 from sparsegate.training.settings import Settings
@@ -27,15 +27,15 @@ log = logging.getLogger(__name__)
 _BYTES_PER_TRAINED_PARAMETER = 16  # the weight, its gradient and AdamW's two moments, in fp32
 
 
-def choose_precision(settings: Settings, team: Team) -> torch.dtype:
+def choose_precision(settings: Settings, world: World) -> torch.dtype:
     """Multiply in bfloat16 where all ranks do so faster. Trained weights, routers and the optimiser stay in float32."""
     fast = settings.precision == "auto" and functional.has_fast_bfloat16(choose_device(settings.device))
-    return torch.bfloat16 if all(team.gather(fast)) or settings.precision == "bfloat16" else torch.float32
+    return torch.bfloat16 if all(world.gather(fast)) or settings.precision == "bfloat16" else torch.float32
 
 
 def check_new_model_fits(settings: Settings, config: DecoderConfig, expert_ranks: int) -> None:
     """Refuse, before allocating anything, a model whose training state and saved activations exceed the memory."""
-    ranks, saved_per_token = Team().size, config.num_layers * (6 * config.d_model + config.d_ff)
+    ranks, saved_per_token = World().size, config.num_layers * (6 * config.d_model + config.d_ff)
     activations = 4 * settings.rows_on_a_rank(ranks) * settings.context * saved_per_token
     layers = filter(None, map(config.sparse_block, range(config.num_layers))) if expert_ranks > 1 else ()
     experts = sum(moe.num_experts * moe.expert_parameters for moe in layers)
@@ -44,26 +44,26 @@ def check_new_model_fits(settings: Settings, config: DecoderConfig, expert_ranks
     _check_memory(settings, _BYTES_PER_TRAINED_PARAMETER * held + activations, way_out)
 
 
-def new_model(settings: Settings, tokenizer: Tokenizer, team: Team, expert_ranks: int) -> TrainStep:
+def new_model(settings: Settings, tokenizer: Tokenizer, world: World, expert_ranks: int) -> TrainStep:
     config = settings.decoder_config(tokenizer.vocab_size, settings.context)
-    team.each(lambda: check_new_model_fits(settings, config, expert_ranks))
+    world.on_all(lambda: check_new_model_fits(settings, config, expert_ranks))
     log.info("%s parameters, %s active for a token.", f"{config.total_parameters:,}", f"{config.active_parameters:,}")
     with without_weights():
         model = Decoder(config, tokenizer)
     choose_trained_parts(model, settings)
     torch.manual_seed(settings.seed)
-    _place(model, settings, team, expert_ranks)
-    return _step(model, settings, choose_precision(settings, team), balance_our_layers)
+    _place(model, settings, world, expert_ranks)
+    return _step(model, settings, choose_precision(settings, world), balance_our_layers)
 
 
 def pretrained_model(
-    settings: Settings, team: Team, expert_ranks: int, *, fit_context: bool
+    settings: Settings, world: World, expert_ranks: int, *, fit_context: bool
 ) -> tuple[TrainStep, Settings]:
     """Load the model to fine-tune. With `fit_context`, the settings come back with a context that it can read."""
     log.info("Loading %s.", settings.from_model)
-    precision = choose_precision(settings, team)
-    free = team.each(lambda: free_memory(choose_device(settings.device)))  # before the model takes its part
-    model: Any = team.each(lambda: _load(settings, precision, expert_ranks))
+    precision = choose_precision(settings, world)
+    free = world.on_all(lambda: free_memory(choose_device(settings.device)))  # before the model takes its part
+    model: Any = world.on_all(lambda: _load(settings, precision, expert_ranks))
     if fit_context:
         settings = settings.model_copy(update={"context": min(settings.context, model.max_length)})
     torch.manual_seed(settings.seed)
@@ -85,9 +85,9 @@ def pretrained_model(
     weights = list(model.parameters())
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     log.info("Training %s of %s parameters.", f"{trained:,}", f"{sum(weight.numel() for weight in weights):,}")
-    needed = _bytes_on_a_rank(model, expert_ranks, team.size if settings.fsdp else 1)
-    team.each(lambda: _check_memory(settings, needed, "train adapters alone, with --lora 8", free))
-    _place(model, settings, team, expert_ranks)
+    needed = _bytes_on_a_rank(model, expert_ranks, world.size if settings.fsdp else 1)
+    world.on_all(lambda: _check_memory(settings, needed, "train adapters alone, with --lora 8", free))
+    _place(model, settings, world, expert_ranks)
     return _step(model, settings, precision, balance), settings
 
 
@@ -101,14 +101,14 @@ def _load(settings: Settings, precision: torch.dtype, expert_ranks: int) -> Lang
     return load(settings.from_model, dtype, settings.quantize, device=settings.device, prefer_transformers=True)
 
 
-def _place(model: LanguageModel, settings: Settings, team: Team, expert_ranks: int) -> None:
+def _place(model: LanguageModel, settings: Settings, world: World, expert_ranks: int) -> None:
     """Give this rank its part of the model. Our decoder trains in float32."""
     device, dtype = choose_device(settings.device), torch.float32 if isinstance(model, Decoder) else None
-    if team.size == 1:
+    if world.size == 1:
         materialize(module_of(model), device, dtype)
         return
-    log.info("%d ranks: %d data-parallel x %d expert-parallel.", team.size, team.size // expert_ranks, expert_ranks)
-    shard(module_of(model), team.mesh(device, expert_ranks), dtype=dtype, fsdp=settings.fsdp)
+    log.info("%d ranks: %d data-parallel x %d expert-parallel.", world.size, world.size // expert_ranks, expert_ranks)
+    shard(module_of(model), world.mesh(device, expert_ranks), dtype=dtype, fsdp=settings.fsdp)
 
 
 def _step(model: LanguageModel, settings: Settings, precision: torch.dtype, balance: BalancerFactory) -> TrainStep:
@@ -139,7 +139,7 @@ def _check_memory(settings: Settings, needed: int, way_out: str, free: int | Non
     device = choose_device(settings.device)
     free = free_memory(device) if free is None else free
     if device.type != "cuda":
-        needed *= Team().neighbours
+        needed *= World().local_size
     if needed > free:
         raise MemoryError(
             f"This run needs at least {gibibytes(needed)}, and {device} has {gibibytes(free)} free; {way_out}."

@@ -12,7 +12,7 @@ from sparsegate.data import Corpus
 from sparsegate.layers.shards import is_sharded
 from sparsegate.models import LanguageModel, stream_text
 from sparsegate.models.running import device_of, tokenizer_of
-from sparsegate.parallel.team import Team
+from sparsegate.parallel.world import World
 from sparsegate.training.metrics import final_mean, read_records
 from sparsegate.training.settings import Settings
 from sparsegate.training.step import TrainStep
@@ -50,7 +50,7 @@ class RunResult:
     expert_parallel: int = 1
 
 
-def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus, team: Team) -> RunResult:
+def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus, world: World) -> RunResult:
     def sample(model: LanguageModel) -> str:
         rows = corpus.valid_rows()[:_SAMPLE_CANDIDATES]
         openings = (
@@ -79,14 +79,14 @@ def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus,
             out=str(folder),
             plot=str(folder / PLOT_FILE),
             sample=text or sample(step.model),
-            ranks=team.size,
+            ranks=world.size,
             expert_parallel=step.sharding.expert_ranks if step.sharding else 1,
         )
 
     takes_all = any(map(is_sharded, step.model.parameters()))
-    text = sample(cast(LanguageModel, _InUnison(step.model, team))) if takes_all else None
-    with team.patient():
-        return team.once(report)
+    text = sample(cast(LanguageModel, _InUnison(step.model, world))) if takes_all else None
+    with world.without_timeout():
+        return world.on_main(report)
 
 
 def _opening(row: list[int]) -> list[int]:
@@ -96,12 +96,12 @@ def _opening(row: list[int]) -> list[int]:
 
 
 class _InUnison(nn.Module):
-    """A sharded model for all ranks to generate with. All take the lead's logits, so that they stop together."""
+    """A sharded model for all ranks to generate with. All take the main rank's logits, so that they stop together."""
 
-    def __init__(self, model: LanguageModel, team: Team) -> None:
+    def __init__(self, model: LanguageModel, world: World) -> None:
         super().__init__()
-        self.model, self.tokenizer, self.max_length, self._team = model, model.tokenizer, model.max_length, team
+        self.model, self.tokenizer, self.max_length, self._world = model, model.tokenizer, model.max_length, world
 
     def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
         logits, cache = self.model.next_logits(ids, cache)
-        return self._team.once(logits.cpu).to(ids.device), cache
+        return self._world.on_main(logits.cpu).to(ids.device), cache

@@ -1,4 +1,4 @@
-"""The processes of one job, and how they agree. A lone process is a team of one."""
+"""The processes of one job, and how they agree. A lone process is a world of size 1."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 Result = TypeVar("Result")
 
-_PATIENCE = timedelta(days=1)
+_NO_TIMEOUT = timedelta(days=1)
 # A thread of gloo's needs the GIL to free a finished collective, and aborts the process if Python is exiting by then.
 # destroy_process_group does not wait for it while a mesh holds the group.
 _SETTLING_SECONDS = 0.2
@@ -24,19 +24,19 @@ _FAULTS = (ValueError, OSError, ImportError, MemoryError)
 _LOST_BY_GLOO = re.compile("gloo/transport|Application timeout caused pair closure")
 
 
-class Team:
-    """Every rank must make the same calls in the same order. Rank 0 is the lead.
+class World:
+    """Every rank must make the same calls in the same order. Rank 0 is the main rank.
 
     Attributes:
-        neighbours: the ranks on this machine, this one included.
+        local_size: the ranks on this machine, this one included.
     """
 
     _made_group: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if _is_joined() else (0, 1)
-        self.neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.size > 1 else 1
-        self.is_lead = self.rank == 0
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.size > 1 else 1
+        self.is_main = self.rank == 0
         self._timeout: timedelta | None = None
         self._groups: list[dist.ProcessGroup] = []  # besides the default one, whose timeout they do not inherit
 
@@ -49,7 +49,7 @@ class Team:
 
     @staticmethod
     def launched_rank() -> int:
-        return dist.get_rank() if _is_joined() else int(os.environ["RANK"]) if Team.launched_size() > 1 else 0
+        return dist.get_rank() if _is_joined() else int(os.environ["RANK"]) if World.launched_size() > 1 else 0
 
     @classmethod
     @contextmanager
@@ -67,11 +67,11 @@ class Team:
                 backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
                 dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
                 atexit.register(time.sleep, _SETTLING_SECONDS)
-                Team._made_group = True
-            team = cls()
-            team._timeout = timedelta(seconds=timeout) if Team._made_group else None
-            team._set_timeout(team._timeout)
-            yield team
+                World._made_group = True
+            world = cls()
+            world._timeout = timedelta(seconds=timeout) if World._made_group else None
+            world._set_timeout(world._timeout)
+            yield world
         except RuntimeError as error:
             if not (isinstance(error, dist.DistError) or _LOST_BY_GLOO.search(str(error))):
                 raise
@@ -80,7 +80,7 @@ class Team:
                 f"Rank {cls.launched_rank()} lost contact with another rank, which has ended or has not "
                 f"answered for {timeout:g} s ({cause}). {way_out}"
             ) from error
-        if Team._made_group:
+        if World._made_group:
             atexit.register(_leave)
 
     def gather(self, value: Result) -> list[Result]:
@@ -91,13 +91,13 @@ class Team:
         dist.all_gather_object(values, value)
         return values
 
-    def each(self, work: Callable[[], Result]) -> Result:
+    def on_all(self, work: Callable[[], Result]) -> Result:
         """Do `work` on every rank. If input or surroundings fail it on any, all raise that error."""
         return self._share(work, keep=True)
 
-    def once(self, work: Callable[[], Result]) -> Result:
-        """As `each`, for work that the lead does alone. All ranks get its result."""
-        return self._share(work if self.is_lead else lambda: None, keep=False)
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """As `on_all`, for work that the main rank does alone. All ranks get its result."""
+        return self._share(work if self.is_main else lambda: None, keep=False)
 
     def take_device(self, device: torch.device) -> None:
         """Give each rank of a machine an accelerator of its own."""
@@ -106,22 +106,22 @@ class Team:
         index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.accelerator.device_count()
         if device.index is not None or index >= count:
             raise ValueError(
-                f"device={str(device)!r} cannot serve the {self.neighbours} ranks of this machine, as each takes one "
+                f"device={str(device)!r} cannot serve the {self.local_size} ranks of this machine, as each takes one "
                 f"of its {count} devices; name no index, and start no more ranks than that."
             )
         torch.accelerator.set_device_index(index)
 
     @contextmanager
-    def patient(self) -> Iterator[None]:
+    def without_timeout(self) -> Iterator[None]:
         """Lift the timeout, for work of any length. A rank that dies is still noticed, since its sockets close."""
-        self._set_timeout(_PATIENCE)
+        self._set_timeout(_NO_TIMEOUT)
         yield
         self._set_timeout(self._timeout)
 
     def mesh(self, device: torch.device, expert_ranks: int) -> DeviceMesh:
         """Neighbouring ranks share a set of experts, so that tokens stay within a machine where they can.
 
-        Its groups get the team's timeout when the next `patient` block ends.
+        Its groups get the world's timeout when the next `without_timeout` block ends.
         """
         shape = (self.size // expert_ranks, expert_ranks)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("data", "expert"))
