@@ -40,6 +40,7 @@ class MoE(nn.Module):
     """
 
     shared_gate: nn.Parameter | None
+    dispatcher: Callable[..., Tensor] | None = None  # `parallel.shard` sets one, for experts on other ranks
 
     def __init__(
         self,
@@ -71,7 +72,6 @@ class MoE(nn.Module):
         self.shared_gate = nn.Parameter(torch.empty(1, config.d_model)) if config.shared_gate else None
         if self.shared_gate is not None:
             initialize(self.shared_gate, config)
-        self.dispatcher: Callable[..., Tensor] | None = None  # `parallel.shard` sets one, for experts on other ranks
         self.ledger = Ledger(config.num_experts, config)
         choices = config.num_experts if config.router == "expert-choice" else config.top_k
         self.tape = Tape(config.num_experts, choices, abstains=config.router in ("expert-choice", "custom"))
