@@ -128,6 +128,18 @@ def test_each_layout_gives_its_messages(tmp_path, row, messages):
     assert conversation.messages == messages
 
 
+def test_a_space_before_a_cell_is_text_unless_the_header_has_one_too(tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, "a, b"\n')
+    (tmp_path / "b.csv").write_text("id,text\n1, a\n")
+    assert read(tmp_path / "a.csv") + read(tmp_path / "b.csv") == [Text("a, b"), Text(" a")]
+
+
+def test_a_file_without_rows_gets_a_note(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("text\n")
+    assert read(tmp_path / "a.csv") == []
+    assert "a.csv holds no rows" in caplog.text
+
+
 def test_tools_may_be_a_string_and_lack_their_envelope(tmp_path):
     write_lines(tmp_path / "a.jsonl", [{"messages": CHAT, "tools": '[{"name": "tide"}]'}])
     assert read(tmp_path / "a.jsonl")[0].variables == {"tools": [{"type": "function", "function": {"name": "tide"}}]}

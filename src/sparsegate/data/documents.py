@@ -1,5 +1,6 @@
 """Files as documents: a text file is one, and each row of any other file is a text or a conversation."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -10,6 +11,8 @@ from sparsegate.data import conversations
 from sparsegate.data.conversations import Conversation
 from sparsegate.data.rows import has_rows, read_rows
 from sparsegate.textfiles import open_text
+
+log = logging.getLogger(__name__)
 
 PIECE = 1 << 16
 """Characters of text that are tokenised in one go."""
@@ -54,11 +57,14 @@ def read_documents(files: Iterable[Path], column: str | None = None) -> Iterator
             with open_text(file) as handle:
                 yield from _joined_at_words(iter(partial(handle.read, PIECE), ""))
             continue
+        place = None
         for place, row in read_rows(file):
             try:
                 yield from _documents_of(row, column, f"{file}, {place}")
             except ValueError as error:
                 raise ValueError(f"{file}, {place}: {error}") from None
+        if place is None:
+            log.warning("%s holds no rows.", file)
 
 
 def pieces(text: str) -> Iterator[Text]:

@@ -93,7 +93,8 @@ def _csv(file: Path) -> Rows:
         first = next(lines, "")
         # Spreadsheets write semicolons where the decimal mark is a comma.
         delimiter = max("\t,;" if format_of(file) == ".tsv" else ",;\t", key=first.count)
-        table = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+        is_spaced = f"{delimiter} " in first  # otherwise a space that starts a cell belongs to its text
+        table = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         try:
             filled = (cells for cells in table if any(map(str.strip, cells)))
             names = [name.strip() for name in next(filled, [])]
