@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from sparsegate.cli.commands import app
-from sparsegate.cli.figures import count, digits, nbytes, parse_count
+from sparsegate.cli.formatting import count, digits, nbytes, parse_count
 from tests.analysis.sizing.configs import MIXTRAL, SWITCH_BASE
 from tests.checkpoints.samples import our_model
 

@@ -10,7 +10,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from sparsegate.data import Batch, Corpus, Encoder, Windows, documents, train_tokenizer
 from sparsegate.data.conversations import Conversation
-from sparsegate.data.documents import Text, pieces
+from sparsegate.data.documents import Text, chunks
 from sparsegate.models import IGNORE, Tokenizer
 from tests.data.samples import byte_tokenizer, parts, turns
 
@@ -22,7 +22,7 @@ def test_windows_predict_every_token_once_however_the_stream_is_cut(sizes, conte
     stream = np.array([*(~each for each in start), *range(sum(sizes))], dtype=np.int32)
     for overlap in (True, False) if start else (True,):
         windows = Windows(context + 1, start, overlap=overlap)
-        rows = [row for piece in np.split(stream, np.cumsum(sizes)) for row in windows.add(piece)]
+        rows = [row for chunk in np.split(stream, np.cumsum(sizes)) for row in windows.add(chunk)]
         rows += windows.add(stream[:0], last=True)
         assert [token for row in rows for token in row[1:] if token >= 0] == stream[1:].tolist()
         assert all(len(row) == context + 1 for row in rows[:-1])
@@ -52,11 +52,11 @@ def sentencepiece(text):
 
 @pytest.mark.parametrize("unit", ["The cat  sees\n\n    the dog's 1234 hens. ", "猫が犬を見る。\n\n"])
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
-def test_pieces_tokenise_as_the_whole_does(monkeypatch, unit, kind):
-    monkeypatch.setattr(documents, "PIECE", 101)
+def test_chunks_tokenise_as_the_whole_does(monkeypatch, unit, kind):
+    monkeypatch.setattr(documents, "CHUNK", 101)
     text = unit * 50
     tokenizer = Tokenizer.train([text], 300) if kind == "bytes" else sentencepiece(text)
-    encoded = list(Encoder(tokenizer, 64).encode(pieces(text)))
+    encoded = list(Encoder(tokenizer, 64).encode(chunks(text)))
     assert [each.ends_document for each in encoded] == [False] * (len(encoded) - 1) + [True]
     assert [max(t, ~t) for each in encoded for t in each.tokens] == tokenizer.encode(text, add_special_tokens=True)
 
@@ -66,10 +66,10 @@ def test_pieces_tokenise_as_the_whole_does(monkeypatch, unit, kind):
     assert (chat.tokens < 0).tolist() == [i < len(prompt) for i in range(len(chat.tokens))]
 
 
-def test_a_word_longer_than_a_piece_loses_nothing(monkeypatch):
-    monkeypatch.setattr(documents, "PIECE", 10)
+def test_a_word_longer_than_a_chunk_loses_nothing(monkeypatch):
+    monkeypatch.setattr(documents, "CHUNK", 10)
     tokenizer = Tokenizer.train(["a" * 8], 260)
-    encoded = Encoder(tokenizer, 64).encode(pieces("a" * 95))
+    encoded = Encoder(tokenizer, 64).encode(chunks("a" * 95))
     assert tokenizer.decode([token for each in encoded for token in each.tokens]) == "a" * 95
 
 
@@ -174,7 +174,7 @@ def test_one_conversation_over_and_over_trains_with_a_note(tmp_path, caplog):
 @pytest.mark.parametrize("content", ["", "The cat."])
 def test_too_little_text_is_refused(tmp_path, content):
     with pytest.raises(ValueError, match="too few"):
-        corpus_of(tmp_path, pieces(content), context=16)
+        corpus_of(tmp_path, chunks(content), context=16)
     assert not Corpus.exists(tmp_path)
 
 

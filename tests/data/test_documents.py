@@ -11,7 +11,7 @@ PROSE = "“Déjà vu,” said Zoë — the café charged €5 for a crème brû
 
 
 def read(file):
-    return "".join(piece.text for piece in read_documents([file]))
+    return "".join(chunk.text for chunk in read_documents([file]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -21,7 +21,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert read(tmp_path / "a.txt") == PROSE
 
 
-@pytest.mark.parametrize("length", [documents.PIECE - 1, 5 * documents.PIECE])
+@pytest.mark.parametrize("length", [documents.CHUNK - 1, 5 * documents.CHUNK])
 def test_the_first_accent_may_come_late(tmp_path, length):
     content = ("plain words\n" * length)[:length] + PROSE
     (tmp_path / "a.txt").write_text(content, "utf-8")
@@ -78,7 +78,7 @@ def test_a_legacy_encoding_is_neither_guessed_nor_skipped(tmp_path, encoding, li
 def test_a_large_file_of_one_line_is_read_in_little_memory(tmp_path):
     (tmp_path / "a.txt").write_text("word " * 4_000_000)
     tracemalloc.start()
-    length = sum(len(piece.text) for piece in read_documents([tmp_path / "a.txt"]))
+    length = sum(len(chunk.text) for chunk in read_documents([tmp_path / "a.txt"]))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert length == 20_000_000
@@ -92,4 +92,4 @@ def test_a_named_file_that_is_binary_is_refused(tmp_path):
 
 
 def test_the_standard_library_is_megabytes_of_readable_text():
-    assert sum(len(piece.text) for piece in read_documents(standard_library())) > 3_000_000
+    assert sum(len(chunk.text) for chunk in read_documents(standard_library())) > 3_000_000

@@ -139,12 +139,12 @@ class _Points(NamedTuple):
         return np.stack([np.ones_like(routed), routed, *by_size], 1)
 
     def solve(self, e_start: float, e_max: float) -> tuple[Array, Array]:
-        """The coefficients and the residuals. Given the two bends, the law is linear."""
+        """The coefficients and the residuals. Given `e_start` and `e_max`, the law is linear."""
         design = self.design(e_start, e_max)
         coefficients = np.linalg.lstsq(design, self.losses)[0].astype(np.float64)
         return coefficients, self.losses - design @ coefficients
 
-    def best_bends(self) -> tuple[float, float]:
+    def best_saturation(self) -> tuple[float, float]:
         """Search a grid that shrinks around its best point. The optimum is too flat for a gradient to serve better."""
         bounds = np.log([_START_RANGE, _MAX_RANGE])
         best, reach = bounds.mean(1), np.ptp(bounds, axis=1) / 2
@@ -159,15 +159,15 @@ def _fit(router: str, runs: Sequence[Run], notes: list[str]) -> ScalingLaw:
     parameters, experts, losses = np.array([(run.parameters, run.experts, run.loss) for run in runs], np.float64).T
     has_sizes = parameters.max() >= _SIZE_SPAN * parameters.min()
     points = _Points(np.log10(parameters) if has_sizes else None, experts, np.log10(losses))
-    bends, unknowns = (PUBLISHED["s-base"].e_start, PUBLISHED["s-base"].e_max), 4 if has_sizes else 2
+    saturation, unknowns = (PUBLISHED["s-base"].e_start, PUBLISHED["s-base"].e_max), 4 if has_sizes else 2
     settings = _check_enough(points, router, unknowns)
     if len(set(experts)) >= _COUNTS_FOR_SATURATION and settings >= unknowns + 2 + _SPARE_RUNS:
-        bends, unknowns = points.best_bends(), unknowns + 2
+        saturation, unknowns = points.best_saturation(), unknowns + 2
     else:
         notes.append("The runs are too few to show where more experts stop helping, so that bend is S-BASE's.")
 
-    coefficients, residuals = points.solve(*bends)
-    inverse = np.linalg.pinv(design := points.design(*bends))
+    coefficients, residuals = points.solve(*saturation)
+    inverse = np.linalg.pinv(design := points.design(*saturation))
     covariance = np.square(residuals).sum() / (len(runs) - unknowns) * inverse @ inverse.T
 
     def is_clearly_negative(*weights: float, by: float = 1e-9) -> bool:
@@ -177,7 +177,7 @@ def _fit(router: str, runs: Sequence[Run], notes: list[str]) -> ScalingLaw:
 
     d, b, *by_size = map(float, coefficients)
     a, c = by_size or (None, None)
-    if has_sizes and not is_clearly_negative(0, 0, 1, math.log10(bends[0]), by=_LEAST_SLOPE):
+    if has_sizes and not is_clearly_negative(0, 0, 1, math.log10(saturation[0]), by=_LEAST_SLOPE):
         raise ValueError(
             f"In the runs of {router}, the loss does not clearly fall as the dense model grows, so the law does not "
             "describe them; train all on the same tokens, for longer, and over a wider range of sizes."
@@ -194,7 +194,7 @@ def _fit(router: str, runs: Sequence[Run], notes: list[str]) -> ScalingLaw:
     left = 1 - np.einsum("ij,ji->i", design, inverse)
     held_out = _rms(residuals / left) if left.min() > 1e-6 else None
     sizes, counts = (float(parameters.min()), float(parameters.max())), (float(experts.min()), float(experts.max()))
-    return ScalingLaw(router, a, b, c, d, *bends, cutoff, sizes, counts, len(runs), rmse, held_out, tuple(notes))
+    return ScalingLaw(router, a, b, c, d, *saturation, cutoff, sizes, counts, len(runs), rmse, held_out, tuple(notes))
 
 
 def _check_enough(points: _Points, router: str, unknowns: int) -> int:

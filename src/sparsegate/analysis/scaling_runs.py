@@ -1,7 +1,6 @@
 """The runs that a scaling law is fitted to: read from `compare` or a CSV file, and narrowed to one router."""
 
 import csv
-import gzip
 import json
 import math
 import re
@@ -67,9 +66,12 @@ def read_runs(source: str | PathLike[str]) -> list[Run]:
     if not file.exists():
         raise FileNotFoundError(f"{file} does not exist; give the folder of a finished `compare`, or a CSV file.")
     try:
-        text = _text(file)
-        return _compared(json.loads(text)) if text.lstrip().startswith("{") else list(_tabled(text))
-    except (ValueError, csv.Error, EOFError, gzip.BadGzipFile) as error:
+        with open_text(file) as handle:
+            text = handle.read(MAX_CHARACTERS + 1)
+        if len(text) > MAX_CHARACTERS:
+            raise ValueError(f"it is over {MAX_CHARACTERS >> 20} MiB; keep the last row of each run")
+        return _from_comparison(json.loads(text)) if text.lstrip().startswith("{") else list(_from_csv(text))
+    except (ValueError, csv.Error) as error:
         raise ValueError(f"{file} cannot be read as runs: {error}.") from error
 
 
@@ -95,15 +97,7 @@ def select(runs: Sequence[Run], router: str | None) -> tuple[str, list[Run], lis
     return names[key], dense + kept, notes
 
 
-def _text(file: Path) -> str:
-    with open_text(file) as handle:
-        text = handle.read(MAX_CHARACTERS + 1)
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"it is over {MAX_CHARACTERS >> 20} MiB; keep the last row of each run")
-    return text
-
-
-def _compared(results: Mapping[str, Any]) -> list[Run]:
+def _from_comparison(results: Mapping[str, Any]) -> list[Run]:
     try:
         rows = [row for row in results["runs"] if row["valid_loss"] is not None]  # the others diverged
         dense = [row["active_parameters"] for row in rows if row["num_experts"] is None]
@@ -119,7 +113,7 @@ def _compared(results: Mapping[str, Any]) -> list[Run]:
     return runs
 
 
-def _tabled(text: str) -> Iterator[Run]:
+def _from_csv(text: str) -> Iterator[Run]:
     lines = text.strip().splitlines()
     header = lines[0] if lines else ""
     reader = csv.DictReader(lines, delimiter=max(",;\t", key=header.count), skipinitialspace=True)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sparsegate.cli import convert
+from sparsegate.cli import convert, display
 from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, Out, Quantize, Seed
 from sparsegate.cli.generate import generate
 from sparsegate.cli.inspect import inspect
@@ -76,7 +76,6 @@ def train(
 ) -> None:
     """Train a language model, or fine-tune one."""
     from sparsegate import training
-    from sparsegate.cli import display
     from sparsegate.parallel.world import World
 
     options = {"preset": preset, "size": size, "steps": steps, "seed": seed, "tokenizer": tokenizer, "column": column}
@@ -88,7 +87,7 @@ def train(
         with display.notes(shown=False):
             training.train(data or [], out, settings, resume=resume)
         return
-    with display.notes(), display.training_progress() as on_step:
+    with display.training_progress() as on_step:
         result = training.train(data or [], out, settings, resume=resume, on_step=on_step)
     display.show_json(asdict(result)) if json else display.show_run(result)
 
@@ -109,11 +108,10 @@ def compare(
 ) -> None:
     """Train several presets on the same tokens at equal active FLOPs."""
     from sparsegate import training
-    from sparsegate.cli import display
 
     settings = _settings(config, assignments, size=size, steps=steps, seed=seed, column=column)
     names = presets.replace(",", " ").split()
-    with display.notes(), display.training_progress() as on_step:
+    with display.training_progress() as on_step:
         result = training.compare(data or [], out, names, settings, resume=resume, on_step=on_step)
     display.show_json(asdict(result)) if json else display.show_comparison(result)
 
@@ -137,16 +135,14 @@ def evaluate(
 ) -> None:
     """Measure a model's loss on text."""
     from sparsegate import training
-    from sparsegate.cli import display
     from sparsegate.data import check_paths, check_windows
     from sparsegate.loading import load
 
     check_paths(data)  # before a download that may take minutes
     check_windows(context, windows)
-    with display.notes():
+    with display.status("Loading") as progress:
         loaded = load(model, dtype, quantize, device=device)
-        with display.scoring_progress() as on_batch:
-            result = training.evaluate(loaded, data, context, windows, on_batch, column=column)
+        result = training.evaluate(loaded, data, context, windows, progress("Scored {:,} tokens"), column=column)
     display.show_json(asdict(result)) if json else display.show_evaluation(result)
 
 

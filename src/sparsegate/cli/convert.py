@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from sparsegate.cli import display
 from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, Out, Quantize
-from sparsegate.cli.figures import nbytes
+from sparsegate.cli.formatting import nbytes
 
 if TYPE_CHECKING:
     from sparsegate.surgery import Pruning
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 Native = Annotated[bool, Option("--native", help="Keep a model of ours in our format, and not that of transformers.")]
 
 _NAMED_EXPERTS = 16
+_WROTE = "Wrote {:,} of {:,} bytes"
 
 
 def quantize(
@@ -25,20 +27,18 @@ def quantize(
 ) -> None:
     """Store a model in 8 or 4 bits."""
     from sparsegate import checkpoints
-    from sparsegate.cli import display
 
-    with display.notes(), display.writing_progress() as on_progress:
-        checkpoints.quantize(model, out, kind, on_progress=on_progress)
+    with display.status("Reading") as progress:
+        checkpoints.quantize(model, out, kind, on_progress=progress(_WROTE))
     _show(out, json=json)
 
 
 def export(model: Model, out: Out, dtype: Dtype = None, json: Json = False) -> None:
     """Write a model as a checkpoint of transformers."""
     from sparsegate import checkpoints
-    from sparsegate.cli import display
 
-    with display.notes(), display.writing_progress() as on_progress:
-        checkpoints.export(model, out, dtype, on_progress=on_progress)
+    with display.status("Reading") as progress:
+        checkpoints.export(model, out, dtype, on_progress=progress(_WROTE))
     _show(out, json=json)
 
 
@@ -55,11 +55,10 @@ def upcycle(
 ) -> None:
     """Turn a dense model into an MoE with the same logits."""
     from sparsegate import surgery
-    from sparsegate.cli import display
 
     shape: dict[str, Any] = {"experts": experts, "top_k": top_k, "every": every, "granularity": granularity}
-    with display.notes(), display.writing_progress() as on_progress:
-        result = surgery.upcycle(model, out, **shape, seed=seed, native=native, on_progress=on_progress)
+    with display.status("Reading") as progress:
+        result = surgery.upcycle(model, out, **shape, seed=seed, native=native, on_progress=progress(_WROTE))
     summary = (
         f"{len(result.sparse_layers)} layers of {result.experts} experts, {result.top_k} for a token: "
         f"{result.total_parameters:,} parameters, {result.active_parameters:,} active\n"
@@ -90,16 +89,12 @@ def prune(
     json: Json = False,
 ) -> None:
     """Remove the experts that contribute least on some text."""
-    from rich.console import Console
-
     from sparsegate import surgery
-    from sparsegate.cli import display
 
     choice: dict[str, Any] = {"remove": remove, "keep": keep, "by": by, "tokens": tokens, "context": context}
     running: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "device": device}
-    with display.notes(), Console(stderr=True).status("Loading") as status:
-        running["on_tokens"] = lambda done, total: status.update(f"Read {done:,} of {total:,} tokens")
-        running["on_progress"] = lambda done, total: status.update(f"Wrote {done / total:.0%} of the weights")
+    with display.status("Loading") as progress:
+        running |= {"on_tokens": progress("Read {:,} of {:,} tokens"), "on_progress": progress(_WROTE)}
         result = surgery.prune(model, out, data or [], **choice, column=column, seed=seed, native=native, **running)
     _show(out, _describe(result), asdict(result), json=json)
 
@@ -121,7 +116,6 @@ def _describe(result: "Pruning") -> str:
 
 
 def _show(out: Path, summary: str = "", figures: dict[str, Any] | None = None, *, json: bool) -> None:
-    from sparsegate.cli import display
 
     size = sum(file.stat().st_size for file in out.iterdir() if file.is_file())
     if json:

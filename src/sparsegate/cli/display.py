@@ -6,18 +6,16 @@ import math
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console, Group
-from rich.filesize import decimal
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
+from sparsegate.cli.formatting import nbytes, table
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from sparsegate.training import Comparison, Evaluation, Progress, RunResult
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -29,14 +27,19 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _console(*, stderr: bool) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+def _console(*, stderr: bool) -> "Console":
+    from rich.console import Console  # `--help` can do without it
+
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=not stderr)
+
+
+def _encodable(text: str) -> str:
+    return printable(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
 
 
 def write(text: str) -> None:
     """Write to stdout, also where its encoding lacks some of the characters."""
-    sys.stdout.write(printable(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
-    sys.stdout.flush()
+    print(_encodable(text), end="", flush=True)
 
 
 class _NoteHandler(logging.Handler):
@@ -60,6 +63,11 @@ def notes(*, shown: bool = True) -> Iterator[None]:
 @contextmanager
 def training_progress() -> Iterator[Callable[["Progress"], None]]:
     """Yield a callback that keeps a live display on a terminal, and writes a line now and then to anything else."""
+    from rich.console import Group
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
     console, last_line = _console(stderr=True), -math.inf
 
     def on_step(progress: "Progress") -> None:
@@ -73,7 +81,7 @@ def training_progress() -> Iterator[Callable[["Progress"], None]]:
             last_line = time.monotonic()
             console.print(position, *figures, sep="  ", soft_wrap=True)
 
-    with Live(console=console, transient=True, refresh_per_second=2, redirect_stdout=False) as live:
+    with notes(), Live(console=console, transient=True, refresh_per_second=2, redirect_stdout=False) as live:
         yield on_step
 
 
@@ -87,20 +95,22 @@ def _describe(progress: "Progress") -> tuple[str, list[str]]:
         figures.append(f"max/mean load {record['max_vio'] + 1:.2f}  dead experts {record['dead_experts']}{dropped}")
     if loads := record.get("rank_load"):
         unevenness, sent = max(loads) * len(loads) / max(sum(loads), 1), max(record["rank_bytes_sent"])
-        figures.append(f"{len(loads)} ranks  max/mean rank load {unevenness:.2f}  most sent {decimal(sent)}/step")
+        figures.append(f"{len(loads)} ranks  max/mean rank load {unevenness:.2f}  most sent {nbytes(sent)}/step")
     return f"{printable(progress.name)}  step {record['step']}/{progress.steps}{left}", figures
 
 
 @contextmanager
-def scoring_progress() -> Iterator[Callable[[int], None]]:
-    with _console(stderr=True).status("Scoring") as status:
-        yield lambda tokens: status.update(f"Scored {tokens:,} tokens")
+def status(text: str) -> Iterator[Callable[[str], Callable[..., None]]]:
+    """Show a spinner and the log. Yields a function that turns a format into a callback for progress."""
+    with notes(), _console(stderr=True).status(text, refresh_per_second=4) as spinner:
+        yield lambda form: lambda *counts: spinner.update(form.format(*counts))
 
 
-@contextmanager
-def writing_progress() -> Iterator[Callable[[int, int], None]]:
-    with _console(stderr=True).status("Reading") as status:
-        yield lambda done, total: status.update(f"Wrote {done / 2**20:,.0f} of {total / 2**20:,.0f} MiB")
+def show_sections(sections: Iterable[Sequence[str]]) -> None:
+    """Write sections, each a heading and the blocks under it."""
+    for number, (heading, *blocks) in enumerate(sections):
+        _console(stderr=False).print("\n" * (number > 0) + _encodable(heading), style="bold")
+        write("".join(f"{block}\n" for block in blocks))
 
 
 def show_json(result: dict[str, Any]) -> None:
@@ -127,23 +137,17 @@ _COMPARISON_COLUMNS = {
     "valid_loss": ("valid\nloss", "{:.4f}"),
     "steps_to_dense_loss": ("steps to\ndense", "{:,.0f}"),
     "seconds_to_dense_loss": ("secs to\ndense", "{:,.1f}"),
-    "tokens_per_second": ("tokens/s", "{:,.0f}"),
+    "tokens_per_second": ("\ntokens/s", "{:,.0f}"),
     "total_parameters": ("total\nparams", "{:,}"),
     "active_parameters": ("active\nparams", "{:,}"),
-    "max_vio": ("MaxVio", "{:.2f}"),
-    "dropped_share": ("dropped", "{:.1%}"),
+    "max_vio": ("\nMaxVio", "{:.2f}"),
+    "dropped_share": ("\ndropped", "{:.1%}"),
 }
 
 
 def show_comparison(result: "Comparison") -> None:
-    table = Table("run", box=None, pad_edge=False, padding=(0, 0, 0, 1))
-    for heading, _ in _COMPARISON_COLUMNS.values():
-        table.add_column(heading, justify="right")
-    for run in result.runs:
-        cells = ("-" if run[key] is None else form.format(run[key]) for key, (_, form) in _COMPARISON_COLUMNS.items())
-        table.add_row(run["name"], *cells)
-    console = _console(stderr=False)
-    # Rich would cut digits off to fit a narrow window.
-    console.width = 200
-    console.print(table)
-    write(f"Plot: {result.plot}\n")
+    columns = [["", "run", *(run["name"] for run in result.runs)]]
+    for key, (heading, form) in _COMPARISON_COLUMNS.items():
+        cells = ("-" if run[key] is None else form.format(run[key]) for run in result.runs)
+        columns.append([*heading.split("\n"), *cells])
+    write(f"{table(zip(*columns, strict=True), '<' + '>' * len(_COMPARISON_COLUMNS))}\nPlot: {result.plot}\n")

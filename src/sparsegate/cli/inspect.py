@@ -1,14 +1,14 @@
 """The command that shows what the experts do."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from sparsegate.cli import display
 from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, Quantize
-from sparsegate.cli.figures import table
+from sparsegate.cli.formatting import table
 
 if TYPE_CHECKING:
     from sparsegate.analysis.inspection import Inspection, Layer
@@ -45,27 +45,16 @@ def inspect(
 ) -> None:
     """Show what a model's experts do on text."""
     from sparsegate.analysis import inspection
-    from sparsegate.cli import display
 
     running: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "device": device, "against": against}
     reading: dict[str, Any] = {"column": column, "context": context, "windows": windows}
-    with display.notes(), _progress() as on_batch:
+    with display.status("Loading") as progress:
+        on_batch = progress("Read {:,} of {:,} tokens")
         result = inspection.inspect(model, data, out, on_batch=on_batch, **reading, **running)
     if json:
         display.show_json({"out": str(out), **result.to_dict()})
     else:
         display.write(f"{_summary(result)}\nPage: {out}\n")
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Loading", total=None)
-        yield lambda done, total: progress.update(task, description=f"{total:,} tokens", completed=done, total=total)
 
 
 def _summary(result: "Inspection") -> str:

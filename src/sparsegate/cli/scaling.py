@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from sparsegate.cli import display
 from sparsegate.cli.arguments import Json
-from sparsegate.cli.figures import count, paragraph, parse_counts, show, table
+from sparsegate.cli.formatting import count, paragraph, parse_counts, table
 
 if TYPE_CHECKING:
     from sparsegate.analysis.scaling import Prediction, ScalingLaw
@@ -31,7 +32,6 @@ def scaling(
 ) -> None:
     """Predict what more experts would gain, by Clark's scaling law."""
     from sparsegate.analysis.scaling import scaling_law
-    from sparsegate.cli import display
 
     sizes, counts = None if parameters is None else parse_counts(parameters), parse_counts(experts)
     if len(sizes or [0]) * len(counts) > _MAX_PREDICTIONS:
@@ -41,7 +41,7 @@ def scaling(
     if json:
         display.show_json(asdict(law) | {"predictions": [asdict(each) for group in groups for each in group]})
     else:
-        show(_sections(law, groups))
+        display.show_sections(_sections(law, groups))
 
 
 def _sections(law: "ScalingLaw", groups: list[list["Prediction"]]) -> Iterator[list[str]]:

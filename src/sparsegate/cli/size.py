@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from sparsegate.cli import display
 from sparsegate.cli.arguments import Dtype, Json
-from sparsegate.cli.figures import (
+from sparsegate.cli.formatting import (
     count,
     digits,
     dollars,
@@ -16,7 +17,6 @@ from sparsegate.cli.figures import (
     paragraph,
     parse_count,
     parse_counts,
-    show,
     table,
 )
 
@@ -53,19 +53,18 @@ def size(
     json: Json = False,
 ) -> None:
     """Estimate a model's memory, speed and price from its config."""
-    from rich.console import Console
-
     from sparsegate.analysis import sizing
-    from sparsegate.cli import display
 
     options: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "context": context, "devices": devices}
     options |= {"batches": None if batches is None else parse_counts(batches), "efficiency": efficiency}
     options |= {"tokens": tokens, "utilization": utilization, "gpu_hours": gpu_hours, "price": price}
     options |= {"tflops": tflops, "bandwidth": bandwidth, "memory": memory, "link": link, "network": network}
     doing = "Measuring this machine" if hardware == "local" else "Counting"
-    with display.notes(), Console(stderr=True).status(doing, refresh_per_second=4):
+    with display.status(doing):
         result = sizing.size(model, hardware, **{name: value for name, value in options.items() if value is not None})
-    display.show_json(asdict(result)) if json else show(_sections(model, result, gpu_hours is not None))
+    display.show_json(asdict(result)) if json else display.show_sections(
+        _sections(model, result, gpu_hours is not None)
+    )
 
 
 def _sections(name: str, size: "Size", has_hours: bool) -> Iterator[list[str]]:

@@ -17,9 +17,9 @@ from sparsegate.data.batching import Tokens
 from sparsegate.data.documents import Document
 from sparsegate.data.tokens import Encoded, Encoder
 from sparsegate.data.windows import Windows, has_target
-from sparsegate.models.storage import read_json, staged
+from sparsegate.models.storage import staged
 from sparsegate.models.tokenizer import Tokenizer
-from sparsegate.models.tokenizer_files import GENERATION_FILE
+from sparsegate.models.tokenizer_files import GENERATION_FILE, TokenizerFiles, stated_end_ids
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,7 @@ class Corpus:
     @staticmethod
     def end_ids(folder: Path) -> list[int]:
         """The tokens that end the documents and the replies in `folder`. A model trained on it must stop on them."""
-        stated = read_json(folder / GENERATION_FILE).get("eos_token_id") if (folder / GENERATION_FILE).exists() else []
-        return [stated] if isinstance(stated, int) else stated or []
+        return stated_end_ids(TokenizerFiles.read(folder).json(GENERATION_FILE))
 
     @staticmethod
     def write(
@@ -144,10 +143,10 @@ class _Spool:
 
     _HEADER = struct.Struct("<q???")
 
-    def __init__(self, file: IO[bytes], pieces: Iterable[Encoded]) -> None:
+    def __init__(self, file: IO[bytes], chunks: Iterable[Encoded]) -> None:
         self._file, self._sizes, self._digests, self._has_chat = file, array("q"), array("q"), False
         size, digest = 0, hashlib.blake2b(digest_size=8)
-        for tokens, *flags in pieces:
+        for tokens, *flags in chunks:
             file.write(self._HEADER.pack(tokens.nbytes, *flags) + tokens.tobytes())
             _, ends_document, is_chat = flags
             size, self._has_chat = size + len(tokens), self._has_chat or is_chat
@@ -158,16 +157,16 @@ class _Spool:
                 size, digest = 0, hashlib.blake2b(digest_size=8)
 
     def split(self, valid_tokens: int) -> Iterator[tuple[Encoded, bool]]:
-        """Yield each piece, and whether it is held out. The repeats of a held-out document are left out."""
+        """Yield each chunk, and whether it is held out. The repeats of a held-out document are left out."""
         firsts = self._choose(valid_tokens)
         held_out, document = {self._digests[first] for first in firsts}, 0
         self._file.seek(0)
         while header := self._file.read(self._HEADER.size):
             size, *flags = self._HEADER.unpack(header)
-            piece = Encoded(np.frombuffer(self._file.read(size), np.int32), *flags)
+            chunk = Encoded(np.frombuffer(self._file.read(size), np.int32), *flags)
             if document in firsts or self._digests[document] not in held_out:
-                yield piece, document in firsts
-            document += piece.ends_document
+                yield chunk, document in firsts
+            document += chunk.ends_document
 
     def _choose(self, valid_tokens: int) -> set[int]:
         """Choose documents in the order of their digests, the least repeated first; or none, if there are too few."""
@@ -186,11 +185,11 @@ class _Spool:
         return set(firsts[order[: max(count, 1)]].tolist())
 
 
-def _rows(pieces: Iterable[tuple[Encoded, bool]], tokenizer: Tokenizer, context: int) -> Iterator[tuple[Tokens, bool]]:
+def _rows(chunks: Iterable[tuple[Encoded, bool]], tokenizer: Tokenizer, context: int) -> Iterator[tuple[Tokens, bool]]:
     """Pack each side's text end to end, with the end token between documents; give conversations rows of their own."""
     train, valid, chat = (Windows(context + 1, tokenizer.start_ids, overlap=True) for _ in range(3))
     separator, too_long = np.array(tokenizer.end_ids[:1], dtype=np.int32), 0
-    for (tokens, _, ends_document, is_chat), is_valid in pieces:
+    for (tokens, _, ends_document, is_chat), is_valid in chunks:
         if is_chat:
             too_long += len(tokens) > context + 1
             rows = chat.add(_from_near_reply(tokens, tokenizer, context), last=True)

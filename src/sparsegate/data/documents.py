@@ -14,7 +14,7 @@ from sparsegate.textfiles import open_text
 
 log = logging.getLogger(__name__)
 
-PIECE = 1 << 16
+CHUNK = 1 << 16
 """Characters of text that are tokenised in one go."""
 
 # A cut here changes no token: before the space that starts a word or, in scripts without spaces, after a word.
@@ -36,7 +36,7 @@ _COLUMNS = {
 
 
 class Text(NamedTuple):
-    """A piece of a document."""
+    """A chunk of a document."""
 
     text: str
     starts_document: bool = True
@@ -47,7 +47,7 @@ Document = Text | Conversation
 
 
 def read_documents(files: Iterable[Path], column: str | None = None) -> Iterator[Document]:
-    """Yield the documents of the files, a long text in pieces.
+    """Yield the documents of the files, a long text in chunks.
 
     Args:
         column: the one that holds each row's text or messages. By default the names of the columns tell.
@@ -55,7 +55,7 @@ def read_documents(files: Iterable[Path], column: str | None = None) -> Iterator
     for file in files:
         if not has_rows(file):
             with open_text(file) as handle:
-                yield from _joined_at_words(iter(partial(handle.read, PIECE), ""))
+                yield from _joined_at_words(iter(partial(handle.read, CHUNK), ""))
             continue
         place = None
         for place, row in read_rows(file):
@@ -67,8 +67,8 @@ def read_documents(files: Iterable[Path], column: str | None = None) -> Iterator
             log.warning("%s holds no rows.", file)
 
 
-def pieces(text: str) -> Iterator[Text]:
-    return _joined_at_words(text[start : start + PIECE] for start in range(0, len(text), PIECE))
+def chunks(text: str) -> Iterator[Text]:
+    return _joined_at_words(text[start : start + CHUNK] for start in range(0, len(text), CHUNK))
 
 
 def _joined_at_words(blocks: Iterable[str]) -> Iterator[Text]:
@@ -110,7 +110,7 @@ def _column(row: Mapping[str, Any], name: str, origin: str) -> Iterable[Document
         return [conversations.from_turns(row, name, origin)]
     if not isinstance(value, str | None):
         raise ValueError(f"{name}={value!r:.60} is not a string.")
-    return pieces(value or "")
+    return chunks(value or "")
 
 
 def _names(row: Mapping[str, Any]) -> str:

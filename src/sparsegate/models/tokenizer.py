@@ -25,9 +25,10 @@ from sparsegate.models.tokenizer_files import (
     build_backend,
     class_name,
     read_utf8,
+    stated_end_ids,
 )
 
-__all__ = ["GENERATION_FILE", "TOKENIZER_CONFIG_FILE", "TOKENIZER_FILE", "Messages", "Tokenizer"]
+__all__ = ["TOKENIZER_FILE", "Messages", "Tokenizer"]
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -110,7 +111,7 @@ class Tokenizer:
         try:
             backend, special = built or build_backend(files, name)
             names = [special["eos_token"]] if "eos_token" in special else _END_NAMES
-            ends = [*map(backend.token_to_id, names), *_stated_ends(sampling)]
+            ends = [*map(backend.token_to_id, names), *stated_end_ids(sampling)]
             end_ids = tuple(dict.fromkeys(int(each) for each in ends if each is not None))
             sources = files.templates()
         except (TypeError, KeyError, AttributeError) as error:
@@ -125,7 +126,7 @@ class Tokenizer:
         """Write back the files that it was read from, or else new ones. The generation config lists every end token."""
         files = self.files or self._new_files()
         generation = dict(self.sampling)
-        if set(_stated_ends(generation)) != set(self.end_ids):
+        if set(stated_end_ids(generation)) != set(self.end_ids):
             generation["eos_token_id"] = list(self.end_ids) or None
         if generation != files.json(GENERATION_FILE):
             files = files.with_json(GENERATION_FILE, generation)
@@ -190,8 +191,3 @@ class Tokenizer:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _stated_ends(generation: Mapping[str, Any]) -> list[int]:
-    stated = generation.get("eos_token_id")
-    return [] if stated is None else stated if isinstance(stated, list) else [stated]

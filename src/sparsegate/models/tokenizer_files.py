@@ -87,6 +87,11 @@ def read_utf8(file: Path) -> bytes:
         return content.decode(json.detect_encoding(content)).encode() if file.suffix == ".json" else content
 
 
+def stated_end_ids(generation: Config) -> list[int]:
+    stated = generation.get("eos_token_id")
+    return [stated] if isinstance(stated, int) else stated or []
+
+
 def _split_as_gpt2(backend: tokenizers.Tokenizer, config: Config) -> None:
     backend.normalizer, backend.decoder = None, decoders.ByteLevel()
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))

@@ -46,7 +46,7 @@ def test_a_page_among_the_texts_is_not_read_as_one(texts, tmp_path):
 
 
 def test_memory_does_not_grow_with_the_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "PIECE", 1000)
+    monkeypatch.setattr(reading, "CHUNK", 1000)
     monkeypatch.setattr("sparsegate.textfiles._SAMPLE", 1000)
     model, peaks = decoder(layers=1), []
     for repeats in (1, 100, 800):  # the first run warms up

@@ -79,8 +79,8 @@ def _rows(files: list[Path], tokenizer: Tokenizer, context: int, column: str | N
     """Yield rows, and whether each starts a document. A filler follows a document, so that its last token is read."""
     encoder, starts = Encoder(tokenizer, context), True
     windows = Windows(context + 1, tokenizer.start_ids, overlap=True)
-    for piece in read_documents(files, column):
-        for tokens, ends, *_ in encoder.encode([piece]):
+    for document in read_documents(files, column):
+        for tokens, ends, *_ in encoder.encode([document]):
             for row in windows.add(np.pad(tokens, (0, int(ends))), last=ends):
                 yield np.maximum(row, ~row), starts
                 starts = False

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from sparsegate.analysis.inspection.results import MIN_COUNT, Inspection, Layer, Repeats, TakenToken
+from sparsegate.analysis.inspection.results import MIN_COUNT, Inspection, Layer, Repeats, TokenCount
 from sparsegate.analysis.inspection.vocabulary import visible
 
 _SIGNATURE = "<!DOCTYPE html>\n<!-- A page of sparsegate inspect, which may replace it. -->\n"
@@ -94,7 +94,7 @@ def _data(inspection: Inspection) -> dict[str, Any]:
 def _layer_data(layer: Layer, words: dict[str, int]) -> dict[str, Any]:
     """`words` numbers the tokens' texts, so that each is stored once."""
 
-    def taken(experts: list[list[TakenToken]]) -> list[list[tuple[int, int, int]]]:
+    def taken(experts: list[list[TokenCount]]) -> list[list[tuple[int, int, int]]]:
         return [
             [(words.setdefault(each.text, len(words)), each.count, round(100 * each.share)) for each in tokens]
             for tokens in experts

@@ -43,7 +43,7 @@ class DomainRoutes(Repeats):
 
 
 @dataclass(frozen=True)
-class TakenToken:
+class TokenCount:
     text: str
     count: int
     share: float
@@ -95,9 +95,9 @@ class Layer(Repeats):
     """Its control: the mean distance between the halves of one domain."""
     use_by_position: dict[str, list[float]]
     use_by_kind: dict[str, list[float]]
-    top_tokens: list[list[TakenToken]]
+    top_tokens: list[list[TokenCount]]
     """The tokens that the expert takes most often."""
-    loyal_tokens: list[list[TakenToken]]
+    loyal_tokens: list[list[TokenCount]]
     """The tokens that go to it in the largest share of their occurrences, of which they have at least MIN_COUNT."""
     top_pairs: list[Pair]
     """The strongest co-activations of experts that ran at least MIN_COUNT times."""
@@ -156,7 +156,7 @@ def mean_of(values: list[float | None]) -> float | None:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, TakenToken):  # most of what there is
+    if isinstance(value, TokenCount):  # most of what there is
         return dict(vars(value))
     if isinstance(value, list):
         return list(value) if value and isinstance(value[0], int | float) else [_plain(each) for each in value]

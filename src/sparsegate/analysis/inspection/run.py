@@ -8,12 +8,12 @@ from tempfile import TemporaryFile
 import numpy as np
 import torch
 
+from sparsegate.analysis.inspection.collector import RouteCollector, Routes
+from sparsegate.analysis.inspection.counts import RouteCounter
 from sparsegate.analysis.inspection.domains import Domain, find_domains
-from sparsegate.analysis.inspection.figures import describe_layer
+from sparsegate.analysis.inspection.metrics import describe_layer
 from sparsegate.analysis.inspection.page import check_page, write_page
-from sparsegate.analysis.inspection.recording import Choices, Recorder
 from sparsegate.analysis.inspection.results import Excerpt, Inspection
-from sparsegate.analysis.inspection.tally import Tally
 from sparsegate.analysis.inspection.vocabulary import KINDS, Vocabulary
 from sparsegate.data import Paths, batches, check_windows, choose_context
 from sparsegate.loading import load
@@ -59,9 +59,9 @@ def inspect(
     files = find_domains(data, column)
     loader = partial(load, dtype=dtype, quantize=quantize, device=device)
     name, model = _open(model, loader)
-    tokenizer, recorder = tokenizer_of(model), Recorder(model)
+    tokenizer, collector = tokenizer_of(model), RouteCollector(model)
     other_name, other = (None, None) if against is None else _open(against, loader)
-    other_recorder = None if other is None else _comparable(other, model, recorder)
+    other_collector = None if other is None else _comparable(other, model, collector)
     context = choose_context(model, context)
 
     with TemporaryFile() as scratch:
@@ -70,16 +70,16 @@ def inspect(
             raise ValueError(f"There is no text in {empty[0]}; leave it out.")
         sizes = [domain.tokens for domain in domains.values()]
         vocabulary = Vocabulary(tokenizer, np.sum([domain.frequencies for domain in domains.values()], 0))
-        tally = Tally(recorder.stops, sizes, context, vocabulary)
+        counter = RouteCounter(collector.calls, sizes, context, vocabulary)
         on_batch(0, sum(sizes))
         for index, domain in enumerate(domains.values()):
             for batch in batches(domain.rows()):
-                tally.add(
-                    index, batch, recorder.routes(batch), other_recorder.routes(batch) if other_recorder else None
+                counter.add(
+                    index, batch, collector.routes(batch), other_collector.routes(batch) if other_collector else None
                 )
-                on_batch(tally.tokens, sum(sizes))
+                on_batch(counter.tokens, sum(sizes))
 
-    result = _describe(tally, domains, context, name, other_name)
+    result = _describe(counter, domains, context, name, other_name)
     if out is not None:
         write_page(result, out)
     return result
@@ -91,13 +91,13 @@ def _open(model: Model, loader: Callable[[str], LanguageModel]) -> tuple[str, La
     return type(model).__name__, model
 
 
-def _comparable(other: LanguageModel, model: LanguageModel, recorder: Recorder) -> Recorder:
+def _comparable(other: LanguageModel, model: LanguageModel, collector: RouteCollector) -> RouteCollector:
     """Record a second checkpoint, if its routes can be laid beside the model's."""
-    theirs = Recorder(other)
-    if theirs.stops != recorder.stops:
+    theirs = RouteCollector(other)
+    if theirs.calls != collector.calls:
         first, second = (
-            f"{each.stops[0].num_experts} experts in layers {[stop.layer for stop in each.stops]}"
-            for each in (recorder, theirs)
+            f"{each.calls[0].num_experts} experts in layers {[call.layer for call in each.calls]}"
+            for each in (collector, theirs)
         )
         raise ValueError(f"The model has {first}, but the other has {second}; give two checkpoints of one model.")
     if tokenizer_of(other).backend.get_vocab() != tokenizer_of(model).backend.get_vocab():
@@ -105,32 +105,34 @@ def _comparable(other: LanguageModel, model: LanguageModel, recorder: Recorder) 
     return theirs
 
 
-def _describe(tally: Tally, domains: dict[str, Domain], context: int, name: str, other: str | None) -> Inspection:
+def _describe(
+    counter: RouteCounter, domains: dict[str, Domain], context: int, name: str, other: str | None
+) -> Inspection:
     names = list(domains)
-    ranges = [((1 << bits) >> 1, min(1 << bits, context) - 1) for bits in range(len(tally.positions))]
+    ranges = [((1 << bits) >> 1, min(1 << bits, context) - 1) for bits in range(len(counter.positions))]
     positions = [f"{first}-{last}" if last > first else str(first) for first, last in ranges]
-    layers = [describe_layer(layer, tally, names, positions, compared=other is not None) for layer in tally.layers]
+    layers = [describe_layer(layer, counter, names, positions, compared=other is not None) for layer in counter.layers]
     shown = int(_EXCERPT_CHOICES / len(domains) / sum(max(layer.experts_per_token, 1) for layer in layers))
     return Inspection(
         model=name,
         against=other,
         context=context,
-        tokens=tally.tokens,
-        domains=dict(zip(names, tally.sizes, strict=True)),
-        positions={each: count for each, count in zip(positions, tally.positions.tolist(), strict=True) if count},
-        kinds={each: count for each, count in zip(KINDS, tally.kinds.tolist(), strict=True) if count},
-        token_coverage=int(tally.vocabulary.occurrences[: tally.tracked].sum()) / tally.tokens,
+        tokens=counter.tokens,
+        domains=dict(zip(names, counter.sizes, strict=True)),
+        positions={each: count for each, count in zip(positions, counter.positions.tolist(), strict=True) if count},
+        kinds={each: count for each, count in zip(KINDS, counter.kinds.tolist(), strict=True) if count},
+        token_coverage=int(counter.vocabulary.occurrences[: counter.tracked].sum()) / counter.tokens,
         layers=layers,
-        excerpts={each: _excerpt(tally, index, domains[each], max(shown, 1)) for index, each in enumerate(names)},
+        excerpts={each: _excerpt(counter, index, domains[each], max(shown, 1)) for index, each in enumerate(names)},
     )
 
 
-def _excerpt(tally: Tally, index: int, domain: Domain, tokens: int) -> Excerpt:
+def _excerpt(counter: RouteCounter, index: int, domain: Domain, tokens: int) -> Excerpt:
     # A character whose last bytes lie past the end is left out.
-    spans = [span for span in tally.vocabulary.spans(domain.opening) if span[2] <= tokens]
+    spans = [span for span in counter.vocabulary.spans(domain.opening) if span[2] <= tokens]
     experts = []
-    for layer in tally.layers:
-        choices = Choices(*(np.concatenate(parts)[:tokens] for parts in zip(*layer.openings[index], strict=True)))
+    for layer in counter.layers:
+        choices = Routes(*(np.concatenate(parts)[:tokens] for parts in zip(*layer.openings[index], strict=True)))
         ranked = np.take_along_axis(choices.expert_ids, np.argsort(-choices.weights, kind="stable"), 1)
-        experts.append([[expert for expert in row if expert < layer.stop.num_experts] for row in ranked.tolist()])
+        experts.append([[expert for expert in row if expert < layer.call.num_experts] for row in ranked.tolist()])
     return Excerpt(spans, experts)

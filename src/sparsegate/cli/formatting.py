@@ -69,16 +69,3 @@ def table(rows: Iterable[Sequence[str]], align: str) -> str:
 def paragraph(text: str, first: str = "  ") -> str:
     width = min(max(shutil.get_terminal_size().columns, 60), 100)
     return textwrap.fill(text, width, initial_indent=first, subsequent_indent=" " * len(first), break_on_hyphens=False)
-
-
-def show(sections: Iterable[Sequence[str]]) -> None:
-    """Write sections, each a heading and the blocks under it."""
-    from rich.console import Console
-
-    from sparsegate.cli import display
-
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    for number, (heading, *blocks) in enumerate(sections):
-        plain = display.printable(heading).encode(console.encoding, "backslashreplace").decode(console.encoding)
-        console.print("\n" * (number > 0) + plain, style="bold")
-        display.write("".join(f"{block}\n" for block in blocks))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import sparsegate as sg
 from sparsegate import hf
-from sparsegate.analysis.inspection import tally
+from sparsegate.analysis.inspection import counts as counting
 from sparsegate.layers import PRESETS, Routing, record_routes
 from sparsegate.layers.moe import MoE
 from tests.analysis.inspection import oracle
@@ -184,7 +184,7 @@ def test_a_long_text_estimates_the_chance_of_overlap_from_a_sample(tmp_path):
 def test_past_the_limit_on_counters_the_commonest_tokens_stay_exact(texts, monkeypatch):
     model = decoder()
     whole = sg.inspect(model, texts)
-    monkeypatch.setattr(tally, "TOKEN_CELLS", 5 * 2 * 16)
+    monkeypatch.setattr(counting, "TOKEN_CELLS", 5 * 2 * 16)
     part = sg.inspect(model, texts)
     ids = [each for text in TEXTS.values() for each in TOKENIZER.encode(text)]
     commonest = sorted(set(ids), key=lambda each: (-ids.count(each), each))[:5]

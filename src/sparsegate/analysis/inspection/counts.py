@@ -7,8 +7,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from sparsegate.analysis.inspection.collector import LayerCall, Routes
 from sparsegate.analysis.inspection.domains import EXCERPT_TOKENS
-from sparsegate.analysis.inspection.recording import Choices, Stop
 from sparsegate.analysis.inspection.vocabulary import KINDS, Vocabulary
 from sparsegate.data import Batch
 
@@ -55,36 +55,36 @@ class LayerCounts(NamedTuple):
     """Each pair of a token's experts is counted once, on either side of the diagonal."""
 
 
-class LayerTally:
+class LayerCounter:
     """Everything that is kept of one layer's routes."""
 
-    def __init__(self, stop: Stop, domains: int, positions: int, tokens: int) -> None:
+    def __init__(self, call: LayerCall, domains: int, positions: int, tokens: int) -> None:
         def zeros(*shape: int) -> Counts:
             return np.zeros(shape, np.int64)
 
-        count = stop.num_experts
-        self.stop = stop
+        count = call.num_experts
+        self.call = call
         self.counts = LayerCounts(
             zeros(positions, count), zeros(len(KINDS), count), np.zeros((tokens, count), np.int32), zeros(count, count)
         )
         self.domains = [DomainCounts(zeros(2, count), zeros(count), zeros(count + 1), zeros(3)) for _ in range(domains)]
         self.samples: list[list[Counts]] = [[] for _ in range(domains)]
         """For each domain, blocks of the [n, K] ids of its sampled tokens."""
-        self.openings: list[list[Choices]] = [[] for _ in range(domains)]
+        self.openings: list[list[Routes]] = [[] for _ in range(domains)]
         self.others = zeros(count)
         """Tokens that run each expert in the other checkpoint."""
         self.agreed = zeros(2)
         """The choices, and the first choices, that it makes too."""
 
 
-class Tally:
+class RouteCounter:
     """Counts the routes of domains of the given `sizes` in tokens. Each domain's batches must come in order."""
 
-    def __init__(self, stops: list[Stop], sizes: list[int], context: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, calls: list[LayerCall], sizes: list[int], context: int, vocabulary: Vocabulary) -> None:
         self.sizes, self.vocabulary = sizes, vocabulary
-        self.tracked = min(len(vocabulary.ids), TOKEN_CELLS // sum(stop.num_experts for stop in stops))
+        self.tracked = min(len(vocabulary.ids), TOKEN_CELLS // sum(call.num_experts for call in calls))
         self.positions, self.kinds = np.zeros((context - 1).bit_length() + 1, np.int64), np.zeros(len(KINDS), np.int64)
-        self.layers = [LayerTally(stop, len(sizes), len(self.positions), self.tracked) for stop in stops]
+        self.layers = [LayerCounter(call, len(sizes), len(self.positions), self.tracked) for call in calls]
         self._done = [0] * len(sizes)
         draw = np.random.default_rng(0).choice
         self._sampled = [np.sort(draw(size, min(size, SAMPLE_TOKENS), replace=False)) for size in sizes]
@@ -93,7 +93,7 @@ class Tally:
     def tokens(self) -> int:
         return sum(self._done)
 
-    def add(self, domain: int, batch: Batch, routes: list[Choices], others: list[Choices] | None = None) -> None:
+    def add(self, domain: int, batch: Batch, routes: list[Routes], others: list[Routes] | None = None) -> None:
         """Count a batch's routes, and compare them with those of another checkpoint."""
         done, sampled = self._done[domain], self._sampled[domain]
         labels = self._label(batch, self.sizes[domain] // 2 - done)
@@ -107,7 +107,7 @@ class Tally:
                 layer.samples[domain].append(choices.expert_ids[sampled])
             if done < EXCERPT_TOKENS:
                 rest = slice(EXCERPT_TOKENS - done)
-                layer.openings[domain].append(Choices(choices.expert_ids[rest].copy(), choices.weights[rest].copy()))
+                layer.openings[domain].append(Routes(choices.expert_ids[rest].copy(), choices.weights[rest].copy()))
             if others is not None:
                 _compare(*choices, *others[index], layer.others, layer.agreed)
 

@@ -27,7 +27,7 @@ _CHARACTERS_PER_TOKEN = 8
 _LONGEST_TOKEN = 256
 
 
-class ScoredText(NamedTuple):
+class MaskedText(NamedTuple):
     """A sequence's text, and the character ranges of its replies."""
 
     text: str
@@ -41,7 +41,7 @@ class _Step(NamedTuple):
     after: str
 
 
-class ReplyFinder:
+class LossMasker:
     """Finds replies in one tokenizer's template, for rows of `context` tokens.
 
     Attributes:
@@ -56,18 +56,18 @@ class ReplyFinder:
         self._probes: dict[bool, _Step] = {}
         self._notes: set[str] = set()
 
-    def sequences(self, conversation: Conversation) -> Iterator[ScoredText]:
+    def sequences(self, conversation: Conversation) -> Iterator[MaskedText]:
         try:
             yield from self._sequences(conversation)
         except ValueError as error:
             raise ValueError(f"{conversation.origin}: {error}") from None
 
-    def _sequences(self, conversation: Conversation) -> Iterator[ScoredText]:
+    def _sequences(self, conversation: Conversation) -> Iterator[MaskedText]:
         if conversation.is_completion and self._tokenizer.chat_template is None:
             prompt, completion = (message["content"] for message in conversation.messages)
             prompt = self._tokenizer.decode(self._tokenizer.start_ids) + prompt
             text = prompt + completion + self._end_of_text()
-            yield ScoredText(text, [(len(prompt), len(text))])
+            yield MaskedText(text, [(len(prompt), len(text))])
             return
         render = fit(self._up_to_last_reply(conversation), self._tokenizer)
         first, steps = 0, []
@@ -99,7 +99,7 @@ class ReplyFinder:
         longer, _ = self._split(render, history, render.messages[following])
         return _Step(reply, longer[len(prompt) + len(reply) :]) if longer.startswith(prompt + reply) else None
 
-    def _confirmed(self, render: Renderer, turns: list[int], steps: list[_Step]) -> Iterator[ScoredText]:
+    def _confirmed(self, render: Renderer, turns: list[int], steps: list[_Step]) -> Iterator[MaskedText]:
         """Yield the turns as one sequence if the template agrees with the steps between them, and else as several."""
         history = self._history(render, turns[0])
         prompt, reply = self._split(render, history, render.messages[turns[0]])
@@ -116,7 +116,7 @@ class ReplyFinder:
             parts[0] = prompt[-self._reach :]
         parts.append(reply)
         bounds = list(accumulate(map(len, parts)))
-        yield ScoredText("".join(parts), list(zip(bounds[::2], bounds[1::2], strict=True)))
+        yield MaskedText("".join(parts), list(zip(bounds[::2], bounds[1::2], strict=True)))
 
     def _history(self, render: Renderer, turn: int) -> list[Message]:
         """The messages before a turn, less those too far back to share a row with it."""

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import sparsegate as sg
 from benchmarks.timing import race, table
+from sparsegate.analysis.inspection.collector import RouteCollector
+from sparsegate.analysis.inspection.counts import RouteCounter
 from sparsegate.analysis.inspection.domains import Domain
-from sparsegate.analysis.inspection.recording import Recorder
-from sparsegate.analysis.inspection.tally import Tally
 from sparsegate.analysis.inspection.vocabulary import Vocabulary
 from sparsegate.data import batches
 from sparsegate.models.running import inference
@@ -23,16 +23,18 @@ def time_a_batch(options):
     with tempfile.TemporaryFile() as scratch:
         domain = Domain([options.text], model.tokenizer, context, options.tokens // context, scratch)
         batch = next(batches(domain.rows()))
-    recorder = Recorder(model)
-    tally = Tally(recorder.stops, [batch.tokens], context, Vocabulary(model.tokenizer, domain.frequencies))
-    routes = recorder.routes(batch)
+    collector = RouteCollector(model)
+    counter = RouteCounter(collector.calls, [batch.tokens], context, Vocabulary(model.tokenizer, domain.frequencies))
+    routes = collector.routes(batch)
 
     def forward():
         with inference(model):
             model(batch.ids)
 
-    times = race({"forward": forward, "inspect": lambda: tally.add(0, batch, recorder.routes(batch))}, options.seconds)
-    times |= race({"count": lambda: tally.add(0, batch, routes)})
+    times = race(
+        {"forward": forward, "inspect": lambda: counter.add(0, batch, collector.routes(batch))}, options.seconds
+    )
+    times |= race({"count": lambda: counter.add(0, batch, routes)})
     names = {"forward": "Forward pass", "inspect": "Pass of inspect, with counting", "count": "Counting alone"}
     rows = ([names[key], f"{1e3 * each:,.2f}", f"{each / times['forward']:.2%}"] for key, each in times.items())
     table([f"{batch.tokens:,} tokens", "ms", "Of the forward pass"], rows)

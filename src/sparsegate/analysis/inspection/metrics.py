@@ -7,6 +7,7 @@ from math import comb
 import numpy as np
 import torch
 
+from sparsegate.analysis.inspection.counts import Counts, DomainCounts, LayerCounter, RouteCounter
 from sparsegate.analysis.inspection.results import (
     MIN_COUNT,
     DomainRoutes,
@@ -14,10 +15,9 @@ from sparsegate.analysis.inspection.results import (
     Pair,
     Repeats,
     Saturation,
-    TakenToken,
+    TokenCount,
     mean_of,
 )
-from sparsegate.analysis.inspection.tally import Counts, DomainCounts, LayerTally, Tally
 from sparsegate.analysis.inspection.vocabulary import KINDS, Vocabulary
 from sparsegate.routes import describe_load
 
@@ -27,37 +27,39 @@ TOP_PAIRS = 8
 _NO_NEIGHBOURS = Repeats(None, None, None, None, None, None)
 
 
-def describe_layer(layer: LayerTally, tally: Tally, names: list[str], positions: list[str], *, compared: bool) -> Layer:
+def describe_layer(
+    layer: LayerCounter, counter: RouteCounter, names: list[str], positions: list[str], *, compared: bool
+) -> Layer:
     """`names` are those of the domains, and `positions` those of the ranges of positions."""
     counts = layer.counts.by_kind.sum(0)
     load = describe_load(counts.tolist())
-    domains = _describe_domains(layer, tally.sizes, names)
+    domains = _describe_domains(layer, counter.sizes, names)
     unrouted = sum(int(each.sizes[0]) for each in layer.domains)
     pair_counts = layer.counts.pairs
     pair_counts += pair_counts.T
-    top_tokens, loyal_tokens = _taken_tokens(torch.from_numpy(layer.counts.by_token), tally.vocabulary)
+    top_tokens, loyal_tokens = _top_tokens(torch.from_numpy(layer.counts.by_token), counter.vocabulary)
     return Layer(
         **vars(_pooled(list(domains.values()), [int(each.neighbours[0]) for each in layer.domains])),
-        **layer.stop._asdict(),
-        experts_per_token=int(counts.sum()) / tally.tokens,
-        unrouted=unrouted / tally.tokens,
+        **layer.call._asdict(),
+        experts_per_token=int(counts.sum()) / counter.tokens,
+        unrouted=unrouted / counter.tokens,
         counts=counts.tolist(),
         **load,
         entropy=float(torch.special.entr(torch.tensor(load["load"], dtype=torch.float64)).sum()),
         domains=domains,
         domain_distance=mean_of([domains[one].distances[other] for one, other in combinations(names, 2)]),
         halves_distance=mean_of([each.halves_distance for each in domains.values()]),
-        use_by_position=_uses(positions, layer.counts.by_position, tally.positions),
-        use_by_kind=_uses(KINDS, layer.counts.by_kind, tally.kinds),
+        use_by_position=_uses(positions, layer.counts.by_position, counter.positions),
+        use_by_kind=_uses(KINDS, layer.counts.by_kind, counter.kinds),
         top_tokens=top_tokens,
         loyal_tokens=loyal_tokens,
         top_pairs=_top_pairs(pair_counts, counts),
-        saturation=_saturation(layer, counts, tally.tokens, tally.tokens - unrouted) if compared else None,
+        saturation=_saturation(layer, counts, counter.tokens, counter.tokens - unrouted) if compared else None,
         pair_counts=pair_counts,
     )
 
 
-def _describe_domains(layer: LayerTally, sizes: list[int], names: list[str]) -> dict[str, DomainRoutes]:
+def _describe_domains(layer: LayerCounter, sizes: list[int], names: list[str]) -> dict[str, DomainRoutes]:
     totals = {name: counts.halves.sum(0) for name, counts in zip(names, layer.domains, strict=True)}
     return {
         name: DomainRoutes(
@@ -103,9 +105,8 @@ def _repeats(counts: DomainCounts, sample: Counts, tokens: int) -> Repeats:
 def _overlap_among(expert_ids: Counts, num_experts: int) -> float:
     """The share of all pairs of these [n, K] tokens that have an expert in common. The loads alone do not tell it."""
     count = len(expert_ids)
-    runs = torch.zeros(count, num_experts + 1).scatter_(1, torch.from_numpy(expert_ids).clamp(0, num_experts), 1)[
-        :, :-1
-    ]
+    ids = torch.from_numpy(expert_ids).clamp(0, num_experts)
+    runs = torch.zeros(count, num_experts + 1).scatter_(1, ids, 1)[:, :-1]
     return np.count_nonzero((runs @ runs.T).fill_diagonal_(0).numpy() > 0) / (count * (count - 1))
 
 
@@ -119,16 +120,16 @@ def _uses(names: Sequence[str], counts: Counts, tokens: Counts) -> dict[str, lis
     return {name: (row / total).tolist() for name, row, total in zip(names, counts, tokens, strict=True) if total}
 
 
-def _taken_tokens(counts: torch.Tensor, vocabulary: Vocabulary) -> tuple[list[list[TakenToken]], ...]:
+def _top_tokens(counts: torch.Tensor, vocabulary: Vocabulary) -> tuple[list[list[TokenCount]], ...]:
     """Rank [tokens, E] counts for each expert: by count, and by share. Of equals, the commoner token comes first."""
     occurrences, ids = vocabulary.occurrences[: len(counts)], vocabulary.ids.tolist()
     totals = occurrences.tolist()
 
-    def best(scores: torch.Tensor) -> list[list[TakenToken]]:
+    def best(scores: torch.Tensor) -> list[list[TokenCount]]:
         order = scores.T * len(scores) - torch.arange(len(scores))
         ranks = order.topk(min(TOP_TOKENS, len(scores))).indices
         return [
-            [TakenToken(vocabulary.text(ids[r]), n, n / totals[r]) for r, n in zip(*row, strict=True) if n]
+            [TokenCount(vocabulary.text(ids[r]), n, n / totals[r]) for r, n in zip(*row, strict=True) if n]
             for row in zip(ranks.tolist(), counts.T.gather(1, ranks).tolist(), strict=True)
         ]
 
@@ -143,7 +144,7 @@ def _top_pairs(pair_counts: Counts, counts: Counts) -> list[Pair]:
     return [Pair(int(experts[i]), int(partners[i]), float(shares[i])) for i in best if shares[i]]
 
 
-def _saturation(layer: LayerTally, counts: Counts, tokens: int, routed: int) -> Saturation:
+def _saturation(layer: LayerCounter, counts: Counts, tokens: int, routed: int) -> Saturation:
     choices, (agreed, same_first), other_use = int(counts.sum()), layer.agreed.tolist(), layer.others / tokens
     if not choices:
         return Saturation(None, None, float(other_use.mean()), None)
