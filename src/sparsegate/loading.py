@@ -7,6 +7,7 @@ from os import PathLike, fspath
 import torch
 
 from sparsegate.checkpoints import Checkpoint, Source, UnsupportedError
+from sparsegate.checkpoints.adapters import AdaptedCheckpoint
 from sparsegate.checkpoints.precision import Precision, float_dtype
 from sparsegate.models import LanguageModel
 from sparsegate.models.running import choose_device
@@ -37,7 +38,7 @@ def load(
     source = Source(name)
     if source.is_ours or not prefer_transformers:
         try:
-            return Checkpoint(source).load(precision)
+            return (AdaptedCheckpoint if source.is_adapter else Checkpoint)(source).load(precision)
         except UnsupportedError as error:
             log.info("%s runs in transformers, because %s.", name, error)
     return _load_in_transformers(name, precision)

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from sparsegate.parallel import shard
 from sparsegate.training import compare, plots, save_model, summary, train
-from sparsegate.training.checkpoint import Position, load_checkpoint, save_checkpoint
+from sparsegate.training.checkpoint import TrainState, load_checkpoint, save_checkpoint
 from tests.parallel.numbered import check_numbered, numbered, unnumbered
 from tests.parallel.ranks import FSDP
 from tests.training.test_run import PowerCut, after, cut_power
@@ -38,7 +38,7 @@ def copied(source, target):
 def numbered_experts_are_saved(folder):
     model, optimizer = numbered(lambda model: shard(model, init_device_mesh("cpu", (SIZE,))))
     (folder / "numbered").mkdir(exist_ok=True)
-    save_checkpoint(folder / "numbered", model, optimizer, Position(step=1))
+    save_checkpoint(folder / "numbered", model, optimizer, TrainState(step=1))
     with patch("sparsegate.parallel.storage._PIECE_NUMBERS", 100):
         save_model(model, folder / "numbered model")
 

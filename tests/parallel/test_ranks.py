@@ -65,7 +65,11 @@ def test_two_and_four_ranks_train_as_one_process_and_take_up_each_others_checkpo
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs/config.json").write_text('{"model_type": "gpt_oss"}')
     sg.load(tmp_path / "one", "bfloat16").save(tmp_path / "narrow")
+    train(data, tmp_path / "mixtral", settings | {"preset": "mixtral", "moe": {}, "steps": 1})
+    published = TUNING | EXACT | {"from_model": str(sg.export(tmp_path / "mixtral", tmp_path / "published"))}
     tunings = {
+        "published": published,
+        "adapter": published | {"lora": 2},
         "full": TUNING | EXACT | {"from_model": str(tmp_path / "narrow"), "freeze": ["router"]},
         "lora": TUNING | EXACT | {"from_model": str(tmp_path / "one"), "lora": 2},
     }

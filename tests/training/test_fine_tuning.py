@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -43,7 +44,16 @@ def theirs(tmp_path_factory, tokenizer):
     return folder
 
 
-@pytest.fixture(params=["ours", "theirs"])
+@pytest.fixture(scope="module")
+def foreign(tmp_path_factory, theirs):
+    """A model that our decoder does not hold."""
+    folder = shutil.copytree(theirs, tmp_path_factory.mktemp("foreign") / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"hidden_act": "mish"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(params=["ours", "theirs", "foreign"])
 def base(request):
     return request.getfixturevalue(request.param)
 

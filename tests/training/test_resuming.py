@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import sparsegate as sg
+from sparsegate.machine import cgroups
 from sparsegate.training import train
 from tests.training.test_run import PowerCut, after, contents, cut_power, outcome
 
@@ -95,3 +96,17 @@ def test_memory_is_checked_against_what_is_free_for_the_widened_base(story, smal
     monkeypatch.setattr("sparsegate.training.setup.free_memory", lambda _: free)
     with pytest.raises(MemoryError, match="This run needs"):
         train([story], tmp_path / "run", TUNING | {"from_model": tmp_path / "base", "lora": 1})
+
+
+def test_a_run_is_held_to_a_containers_limit(story, small, tmp_path, monkeypatch):
+    files = {
+        "cgroup": "0::/",
+        "mountinfo": f"30 22 0:26 / {tmp_path} rw - cgroup2 cgroup2 rw",
+        "memory.max": "100000",
+        "memory.stat": "anon 0\nshmem 0",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cgroups, "_PROC", tmp_path)
+    with pytest.raises(MemoryError, match="This run needs"):
+        train(story, tmp_path / "run", small)

@@ -1,15 +1,49 @@
-"""A stored LoRA adapter in PEFT's format, read without PEFT."""
+"""LoRA adapters in PEFT's format, into and out of our decoder. Neither way needs PEFT."""
 
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from sparsegate.checkpoints import names
+from sparsegate.checkpoints.families import UnsupportedError
+from sparsegate.checkpoints.precision import Precision
+from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.source import ADAPTER_WEIGHTS_FILE, Source
+from sparsegate.models import Decoder, DecoderConfig, Tokenizer
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.storage import ADAPTER_FILE
+from sparsegate.models.tensors import LazyTensor
+from sparsegate.models.tokenizer_files import GENERATION_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
+from sparsegate.models.weights import without_weights
 
 KEY_PREFIX = "base_model.model."
 """What PEFT puts before the name of a module of the base."""
+
+_SCALE = 2  # alpha / rank, of `LoraExperts`
+_EXPERTS = (".experts.up", ".experts.down")
+# The decoder honours these options, or they change no logit. Any other must be off, or have one of its `_PLAIN` values.
+_HONOURED = (
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "target_modules", "target_parameters", "revision"),
+    *("peft_type", "peft_version", "base_model_name_or_path", "auto_mapping", "inference_mode", "lora_dropout"),
+    *("megatron_core", "qalora_group_size"),
+)
+_PLAIN = {"bias": ("none",), "task_type": ("CAUSAL_LM",), "init_lora_weights": (True, "gaussian")}
+
+
+class _Update(NamedTuple):
+    """What an adapter adds to some rows of one of our weights: scale * B @ A, for each of E experts or for E = 1."""
+
+    weight: str
+    first_row: int
+    a: Tensor  # [E, rank, in]
+    b: Tensor  # [E, out, rank]
+    scale: float
 
 
 class Adapter:
@@ -45,3 +79,132 @@ class Adapter:
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor.read() for name, tensor in self._source.tensors().items()}
+
+
+class AdaptedCheckpoint:
+    """An adapter and its base, as one decoder. As with `Checkpoint`, any step may raise `UnsupportedError`.
+
+    The adapter is added into the weights, and then costs no time. Its factors stay beside experts that are quantised,
+    where the sum would round differently than in training, and if it is `trainable`.
+    """
+
+    def __init__(self, source: Source, *, trainable: bool = False) -> None:
+        self._adapter, self._trainable = Adapter(source), trainable
+        for name, value in source.config.items():
+            if value and name not in _HONOURED and value not in _PLAIN.get(name, ()):
+                raise UnsupportedError(f"it has {name}={value!r:.60}, which needs PEFT")
+        self._base = Checkpoint(self._adapter.base)
+        self.config = self._base.config
+
+    def load(self, precision: Precision, *, map_experts: bool = False) -> Decoder:
+        with without_weights():
+            shapes = {name: tuple(weight.shape) for name, weight in Decoder(self.config).state_dict().items()}
+        updates, tokenizer = list(self._updates(shapes)), self._tokenizer()
+        factors = self._factors(updates, shapes) if self._trainable or precision.quantize else {}
+        base = self._base.load(precision, map_experts=map_experts)
+        weights = base.state_dict() | {name: factor.to(precision.device) for name, factor in factors.items()}
+        for name, first_row, a, b, scale in [] if factors else updates:
+            rows = weights[name].flatten(0, -2)[first_row:][: b.shape[:2].numel()]
+            rows.copy_(rows + scale * (b @ a).flatten(0, 1).to(rows.device))
+        return Decoder.of_weights(base.config, weights, tokenizer, self._adapter.name)
+
+    def _updates(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[_Update]:
+        options, left = self._adapter.options, dict(self._adapter.tensors)
+        for name, shape in shapes.items():
+            for first_row, part, part_shape in _parts(name, shape, self.config) if len(shape) > 1 else ():
+                keys = _keys(part)
+                if not (left.keys() >= set(keys) and self._targets(part)):
+                    continue
+                a, b = (left.pop(key).float() for key in keys)
+                count, outputs, inputs = (1, *part_shape)[-3:]
+                rank = len(a) // count if options.get("rank_pattern") else options.get("r", 8)
+                if a.shape != (count * rank, inputs) or b.shape != (outputs, count * rank):
+                    raise UnsupportedError(f"its {keys[0]} has shape {list(a.shape)}, which does not fit {part}")
+                scale = options.get("lora_alpha", 8) / (rank**0.5 if options.get("use_rslora") else rank)
+                # In PEFT's A the expert is the slow index, and in its B the fast one.
+                yield _Update(name, first_row, a.view(count, rank, -1), b.view(-1, rank, count).permute(2, 0, 1), scale)
+        if left:
+            raise UnsupportedError(f"it has a weight, {min(left)}, that the decoder has no place for")
+
+    def _targets(self, part: str) -> bool:
+        """Whether the adapter's options name a weight of transformers, by its module or as a parameter."""
+        modules, parameters = (self._adapter.options.get(f"target_{kind}") or [] for kind in ("modules", "parameters"))
+        module = part.removesuffix(".weight")
+        if isinstance(modules, str) and (modules == "all-linear" or re.fullmatch(modules, module)):
+            return True
+        ends = [*parameters, *(f"{each}.weight" for each in ([] if isinstance(modules, str) else modules))]
+        return any(f".{part}".endswith(f".{end}") for end in ends)
+
+    def _factors(self, updates: list[_Update], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        """The adapter as the weights of `LoraExperts`."""
+        whole_stacks = {name: (shape[0], self._adapter.options.get("r")) for name, shape in shapes.items()}
+        wanted = [(name, stack) for name, stack in whole_stacks.items() if name.endswith(_EXPERTS)]
+        if [(each.weight, each.a.shape[:2]) for each in updates] != wanted:
+            raise UnsupportedError("the decoder keeps an adapter apart from its base only on all experts, at one rank")
+        if self._trainable and any(each.scale != _SCALE for each in updates):
+            raise UnsupportedError(f"the decoder trains only adapters whose alpha is {_SCALE} times their rank")
+        firsts = {f"{each.weight}_a": each.a * (each.scale / _SCALE) for each in updates}
+        return firsts | {f"{each.weight}_b": each.b.contiguous() for each in updates}
+
+    def _tokenizer(self) -> Tokenizer | None:
+        """The adapter's own, if it has one. Its end tokens and sampling are the base's, unless it states them."""
+        folder, base = self._adapter.folder, self._base.tokenizer
+        if not (folder / TOKENIZER_FILE).exists():
+            if (folder / TOKENIZER_CONFIG_FILE).exists():
+                raise UnsupportedError(f"its tokenizer has no {TOKENIZER_FILE}")
+            return base
+        own = Tokenizer.load(folder, model_config=self._base.source.config)
+        if own.vocab_size > self.config.vocab_size:
+            raise UnsupportedError("its tokenizer has more tokens than its base's embedding")
+        if base is None or (folder / GENERATION_FILE).exists():
+            return own
+        return replace(own, sampling=base.sampling).with_end_ids(base.end_ids)
+
+
+def to_peft(
+    base: Source, config: DecoderConfig, weights: Mapping[str, LazyTensor], tokenizer: Tokenizer | None
+) -> LazyCheckpoint:
+    """The factors among a decoder's weights, as an adapter of `base`, or as the next state of that adapter."""
+
+    def flattened(factor: LazyTensor, order: tuple[int, ...], shape: tuple[int, int]) -> LazyTensor:
+        return LazyTensor(factor.spec._replace(shape=shape), lambda: [factor.read().permute(order).reshape(shape)])
+
+    tensors, targets = dict[str, LazyTensor](), set()
+    for name in (name for name in weights if f"{name}_a" in weights):
+        a, b = weights[f"{name}_a"], weights[f"{name}_b"]
+        (count, rank, inputs), outputs = a.spec.shape, b.spec.shape[1]
+        *_, (_, part, _) = _parts(name, (count, outputs, inputs), config)
+        factors = flattened(a, (0, 1, 2), (count * rank, inputs)), flattened(b, (1, 2, 0), (outputs, rank * count))
+        tensors |= dict(zip(_keys(part), factors, strict=True))
+        targets.add(".".join(part.split(".")[-2:]))
+    options = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "r": rank,
+        "lora_alpha": _SCALE * rank,
+        "target_modules": [],
+        "target_parameters": sorted(targets),
+    }
+    return LazyCheckpoint(
+        base.config if base.is_adapter else options, tensors, tokenizer, ADAPTER_FILE, ADAPTER_WEIGHTS_FILE
+    )
+
+
+def _parts(name: str, shape: tuple[int, ...], config: DecoderConfig) -> Iterator[tuple[int, str, tuple[int, ...]]]:
+    """The first row, name and shape of transformers' tensors in a weight of ours: as published, then in memory."""
+    model_type = (config.transformers_config or {}).get("model_type")
+    for layout in dict.fromkeys(
+        (str(model_type), f"stacked {model_type}" if model_type == "granitemoe" else "stacked")
+    ):
+        row = 0
+        for part, part_shape in names.parts(name, shape, config, layout):
+            yield row, part, part_shape
+            row += torch.Size(part_shape[:-1]).numel()
+
+
+def _keys(part: str) -> tuple[str, str]:
+    """The names of a weight's A and B. PEFT wraps the experts once for each parameter, the first innermost."""
+    module, _, parameter = part.rpartition(".")
+    prefix = KEY_PREFIX + module + (".base_layer" if parameter == "gate_up_proj" else "")
+    return f"{prefix}.lora_A.weight", f"{prefix}.lora_B.weight"

@@ -17,9 +17,6 @@ from sparsegate.layers.ledger import DATA_PARALLEL
 from sparsegate.layers.validation import validate
 
 _COEFFICIENT = "router_aux_loss_coef"
-_WITHOUT_BIAS = {"balance_loss": 1e-3}
-_WITH_BIAS = {"balance_loss": 1e-4, "balance_scope": "sequence"}  # with a rate of 1e-3, DeepSeek-V3's settings
-_BIAS_RATE = 1e-3
 
 
 class Balancer(layers.Balancer):
@@ -82,7 +79,7 @@ def _settings_by_layer(model: nn.Module, adapters: list[LayerAdapter], given: di
     for layer in adapters:
         biased = routing_bias(layer.block) is not None
         learns = layer.block.router is not None and any(each.requires_grad for each in layer.block.router.parameters())
-        settings = validate(Balancing, {**(_WITH_BIAS if biased else _WITHOUT_BIAS), "bias_rate": _BIAS_RATE, **given})
+        settings = validate(Balancing, Balancing.for_fine_tuning(biased).model_dump() | given)
         if not (biased and learns and not adapted):
             settings = settings.model_copy(update={"bias_rate": 0.0})
         chosen.append(Balancing() if layer.is_hash else settings)  # no loss can change a choice made by token id

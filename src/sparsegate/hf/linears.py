@@ -23,7 +23,7 @@ class Linear(nn.Linear):
     """Set on an output head whose model only multiplies its output by this, and takes the plain cross-entropy."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if type(self.weight) is not nn.Parameter:  # quantised or sharded: the subclass has products of its own
+        if type(self.weight) is not nn.Parameter:  # quantised or sharded: the subclass has matmuls of its own
             return super().forward(input)
         return functional.linear(input, self.weight, self.bias)
 

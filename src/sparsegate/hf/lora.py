@@ -1,4 +1,4 @@
-"""LoRA on experts, as thin products inside the op.
+"""LoRA on experts, as thin matmuls inside the op.
 
 The adapters are PEFT's: it makes, saves, loads, switches and merges them. Only their forward pass is ours: PEFT's
 builds W + BA for the whole stack of experts on every call, and keeps it and its gradient for backward.
@@ -92,7 +92,6 @@ def apply_adapter(model: Any, adapter: Adapter, *, trainable: bool = False) -> P
                 str(adapter.folder),
                 adapted.active_adapter,
                 is_trainable=trainable,
-                key_mapping=getattr(model, "_checkpoint_conversion_mapping", None),
                 strict_adapter_check="ignore",
             )
         except (RuntimeError, KeyError) as error:

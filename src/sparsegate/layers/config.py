@@ -53,6 +53,13 @@ class Balancing(BaseModel):
     num_devices: PositiveInt = 1
     bias_rate: NonNegativeFloat = 0.0
 
+    @staticmethod
+    def for_fine_tuning(has_bias: bool) -> "Balancing":
+        """The defaults for a published checkpoint. With routing biases they are DeepSeek-V3's."""
+        if has_bias:
+            return Balancing(balance_loss=1e-4, balance_scope="sequence", bias_rate=1e-3)
+        return Balancing(balance_loss=1e-3)
+
     @property
     def coefficients(self) -> dict[str, float]:
         """The losses that are switched on."""

@@ -85,11 +85,17 @@ class Tokenizer:
         return cls(backend, (backend.get_vocab()[END_OF_TEXT],))
 
     @classmethod
-    def load(cls, path: Path, built: tuple[tokenizers.Tokenizer, Mapping[str, str]] | None = None) -> Self:
+    def load(
+        cls,
+        path: Path,
+        built: tuple[tokenizers.Tokenizer, Mapping[str, str]] | None = None,
+        model_config: Mapping[str, Any] | None = None,
+    ) -> Self:
         """Read a model folder's tokenizer, to give the ids that transformers gives; or a tokenizer.json by itself.
 
         Args:
             built: the backend and the special tokens, where transformers has built them already.
+            model_config: for an adapter's folder, which has no config.json, that of its base.
         """
         is_folder = path.is_dir()
         files = (
@@ -99,7 +105,7 @@ class Tokenizer:
             raise FileNotFoundError(
                 f"{path} holds no {TOKENIZER_FILE}; give one, or the folder of a model that has one."
             )
-        model = read_json(path / CONFIG_FILE) if (path / CONFIG_FILE).is_file() else {}
+        model = read_json(path / CONFIG_FILE) if (path / CONFIG_FILE).is_file() else model_config or {}
         sampling = files.json(GENERATION_FILE)
         if GENERATION_FILE not in files.contents:
             stated = (model.get("text_config") or {}) | {

@@ -28,7 +28,7 @@ CHECKPOINT_FILE = "checkpoint.safetensors"
 _SHARDS = re.compile(r"shards-\d+")
 
 
-class Position(BaseModel):
+class TrainState(BaseModel):
     """How far a run has come. The first step of each process is left untimed, since it may compile kernels."""
 
     step: int = 0
@@ -50,7 +50,7 @@ class _Shards(BaseModel):
     digests: dict[str, str] = {}
 
 
-def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, position: Position) -> None:
+def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: TrainState) -> None:
     """Every rank calls this, with the same folder."""
     world, tensors = World(), _changing(model)
     for index, weight in enumerate(_trained(model)):
@@ -58,10 +58,10 @@ def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
     for states in world.gather(_generators(model, world.rank)):
         tensors |= states
     sharded = {name: tensors.pop(name).detach() for name in list(tensors) if is_sharded(tensors[name])}
-    shards = _shards_folder(folder, position)
+    shards = _shards_folder(folder, state)
 
     def commit() -> None:
-        metadata = {"position": position.model_dump_json()}
+        metadata = {"position": state.model_dump_json()}
         if sharded:
             _sync(shards)
             digests = {name: digest_of(shards / name) for name in _sizes(shards)}
@@ -90,32 +90,32 @@ def check_checkpoint(folder: Path, run_id: str | None) -> None:
     if not (file := folder / CHECKPOINT_FILE).exists():
         return
     whole, metadata = _mapped(file)
-    position, shards = _described(file, metadata)
+    state, shards = _described(file, metadata)
     with reading(file):
         # Releases up to 0.2.0 stored neither an id nor digests.
         digest = metadata.pop("digest", None)
-        if (digest or position.run_id) and digest != _digest(whole, metadata):
+        if (digest or state.run_id) and digest != _digest(whole, metadata):
             raise ValueError("its contents do not match its digest")
-    if position.run_id not in (None, run_id):
+    if state.run_id not in (None, run_id):
         raise ValueError(f"{file} is of another run than the one in {folder}; restore this run's own.")
     if shards.names:
-        _check_whole(_shards_folder(folder, position), shards)
-    check_log(folder, position.metrics_bytes, position.metrics_digest)
+        _check_whole(_shards_folder(folder, state), shards)
+    check_log(folder, state.metrics_bytes, state.metrics_digest)
 
 
-def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> Position:
+def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> TrainState:
     """Restore the model, the optimiser and the random generators. A rank reads only its own part of each tensor."""
     file = folder / CHECKPOINT_FILE
     whole, metadata = _mapped(file)
-    position, shards = _described(file, metadata)
+    state, shards = _described(file, metadata)
 
     targets, trained = _changing(model), dict(enumerate(_trained(model)))
     for name in (name for name in (*whole, *shards.names) if name.startswith("optimizer/")):
         _, index, key = name.split("/")
         if (weight := trained.get(int(index))) is None:
             raise ValueError(f"{file} does not fit this run's model, which has no weight for {name}.")
-        state = torch.empty((), dtype=torch.float32, device=weight.device) if key == "step" else None
-        targets[name] = optimizer.state[weight][key] = torch.empty_like(weight) if state is None else state
+        count = torch.empty((), dtype=torch.float32, device=weight.device) if key == "step" else None
+        targets[name] = optimizer.state[weight][key] = torch.empty_like(weight) if count is None else count
 
     sharded = {name: targets.pop(name).detach() for name in shards.names if name in targets}
     for name, target in targets.items():
@@ -123,7 +123,7 @@ def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
             raise ValueError(f"{file} does not fit this run's model: it has no {name} of shape {list(target.shape)}.")
         local(target.detach()).copy_(own_part(whole[name], target))
     if sharded:
-        load_shards(_shards_folder(folder, position), sharded)
+        load_shards(_shards_folder(folder, state), sharded)
 
     # A rank that the stored run did not have keeps the seed that it was started with.
     device = next(model.parameters()).device
@@ -135,10 +135,16 @@ def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optim
                 torch.get_device_module(device).set_rng_state(whole[name].clone(), device)
         except RuntimeError as error:
             raise ValueError(f"{file} is damaged in {name} ({error}); copy it again from its source.") from error
-    return position
+    return state
 
 
-def part_generators(seed: int, rank: int) -> None:
+def began_in_transformers(folder: Path) -> bool:
+    """Whether the run's checkpoint names transformers' weights. It must then go on there, on the same base."""
+    file = folder / CHECKPOINT_FILE
+    return file.exists() and any(name.startswith("model/model.") for name in read_safetensors(file)[0])
+
+
+def seed_rank(seed: int, rank: int) -> None:
     """Give each rank noise of its own, once all have drawn the same model."""
     if rank:
         torch.manual_seed(int(np.random.SeedSequence([seed, rank]).generate_state(1)[0]))
@@ -160,10 +166,10 @@ def _digest(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
     return digest.hexdigest()
 
 
-def _described(file: Path, metadata: Mapping[str, str]) -> tuple[Position, _Shards]:
+def _described(file: Path, metadata: Mapping[str, str]) -> tuple[TrainState, _Shards]:
     with reading(file):
-        position = Position.model_validate_json(metadata.get("position", ""))
-        return position, _Shards.model_validate_json(metadata.get("shards", "{}"))
+        state = TrainState.model_validate_json(metadata.get("position", ""))
+        return state, _Shards.model_validate_json(metadata.get("shards", "{}"))
 
 
 def _mapped(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -191,8 +197,8 @@ def _generators(model: nn.Module, rank: int) -> dict[str, Tensor]:
     return {f"generator/{kind}" + (f"/{rank}" if rank else ""): state for kind, state in states.items()}
 
 
-def _shards_folder(folder: Path, position: Position) -> Path:
-    return folder / f"shards-{position.step}"
+def _shards_folder(folder: Path, state: TrainState) -> Path:
+    return folder / f"shards-{state.step}"
 
 
 def _sizes(folder: Path) -> dict[str, int]:

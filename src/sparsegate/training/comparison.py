@@ -14,11 +14,10 @@ from sparsegate.data import Corpus, Paths
 from sparsegate.models import Tokenizer
 from sparsegate.models.storage import write_json
 from sparsegate.parallel.world import World
-from sparsegate.training.folders import COMPARISON_FILE, claim
+from sparsegate.training.folders import COMPARISON_FILE, TOKENS_FOLDER, RunSpec, claim
 from sparsegate.training.loop import Progress
 from sparsegate.training.metrics import Record, final_mean, read_records, series
-from sparsegate.training.plan import Plan
-from sparsegate.training.run import TOKENS_FOLDER, check_surroundings, prepare_tokens, train
+from sparsegate.training.run import check_environment, prepare_tokens, train
 from sparsegate.training.settings import DENSE, PRESET_NAMES, Settings, overlay
 
 log = logging.getLogger(__name__)
@@ -65,26 +64,26 @@ def compare(
     if (ranks := World.launched_size()) > 1:
         raise ValueError(f"compare runs in one process, not {ranks}; start it without torchrun, or train each run.")
     folder = Path(out)
-    plan = Plan.of(data, overlay({"variants": {name: {"preset": name} for name in presets}}, settings or {}))
+    spec = RunSpec.of(data, overlay({"variants": {name: {"preset": name} for name in presets}}, settings or {}))
     with claim(folder, COMPARISON_FILE, _RESULTS, resume=resume):
         if resume and (folder / COMPARISON_FILE).exists():
-            plan = _continued(folder, plan)
+            spec = _continued(folder, spec)
         else:
-            plan.settings = overlay(_COMMON_EXPERTS, plan.settings)
+            spec.settings = overlay(_COMMON_EXPERTS, spec.settings)
             shutil.rmtree(folder / TOKENS_FOLDER, ignore_errors=True)
-        given = _runs(plan.settings)
+        given = _runs(spec.settings)
         runs = {name: _checked(name, values) for name, values in given.items()}
         first = next(iter(runs.values()))
         for name, run in runs.items():
             _check_same_tokens(first, run, f"The run {name}")
-        plan.write(folder / COMPARISON_FILE)
-        prepare_tokens(folder / TOKENS_FOLDER, plan.data, first)
+        spec.write(folder / COMPARISON_FILE)
+        prepare_tokens(folder / TOKENS_FOLDER, spec.data, first)
 
         errors = {}
         for number, (name, values) in enumerate(given.items(), start=1):
             log.info("Run %d of %d: %s", number, len(given), name)
             try:
-                train(plan.data, folder / name, values, resume=resume, on_step=on_step, tokens=folder / TOKENS_FOLDER)
+                train(spec.data, folder / name, values, resume=resume, on_step=on_step, tokens=folder / TOKENS_FOLDER)
             except FloatingPointError as error:  # that a method diverges is a result
                 log.warning("%s", error)
                 errors[name] = str(error)
@@ -136,7 +135,7 @@ def _checked(name: str, values: Mapping[str, Any]) -> Settings:
         raise ValueError(f"In the run {name}: {error}") from None
     if settings.from_model is not None:
         raise ValueError("compare trains new models; to fine-tune one, use train --from.")
-    check_surroundings(settings)
+    check_environment(settings)
     return settings
 
 
@@ -149,19 +148,19 @@ def _check_same_tokens(first: Settings, other: Settings, who: str) -> None:
             )
 
 
-def _continued(folder: Path, asked: Plan) -> Plan:
-    stored = Plan.read(folder / COMPARISON_FILE)
-    plan = stored.under(asked)
+def _continued(folder: Path, asked: RunSpec) -> RunSpec:
+    stored = RunSpec.read(folder / COMPARISON_FILE)
+    spec = stored.under(asked)
     if not (Corpus.exists(folder / TOKENS_FOLDER) or any(folder.glob(_RESULTS))):
-        return plan
-    plan.check_same_data(stored, folder)
-    now = _runs(plan.settings)
+        return spec
+    spec.check_same_data(stored, folder)
+    now = _runs(spec.settings)
     for name, values in _runs(stored.settings).items():
         if name in now:
             before, after = Settings.of(values), _checked(name, now[name])
             _check_same_tokens(before, after, "The resumed comparison")
             after.check_continues(before, folder / name)
-    return plan
+    return spec
 
 
 def _target(run: Settings, runs: Mapping[str, Settings], finished: Mapping[str, list[Record]]) -> float | None:

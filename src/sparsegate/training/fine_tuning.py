@@ -10,12 +10,14 @@ from sparsegate.models import Decoder, DecoderConfig
 from sparsegate.training.settings import Settings
 
 
-def reconfigured(model: Decoder, settings: Settings) -> Decoder:
+def reconfigured(model: Decoder, settings: Settings, *, is_published: bool) -> Decoder:
     """Return the model with the run's balancing and a length that covers the run's context."""
     config: dict[str, Any] = model.config.model_dump() | {"max_length": max(model.max_length, settings.context)}
     if settings.moe and not config["moe"]:
         raise ValueError(f"moe.{next(iter(settings.moe))} does not apply to a dense model; leave it out.")
     if config["moe"]:
+        if is_published:  # its config.json says nothing of how to balance it
+            config["moe"] |= Balancing.for_fine_tuning(config["moe"]["selection_bias"]).model_dump()
         config["moe"] |= validate(Balancing, settings.moe).model_dump(exclude_unset=True)
         if settings.lora or "router" in settings.freeze:
             config["moe"]["bias_rate"] = 0.0  # a frozen router's bias stays too
@@ -23,7 +25,8 @@ def reconfigured(model: Decoder, settings: Settings) -> Decoder:
     return Decoder.of_weights(validate(DecoderConfig, config), weights, model.tokenizer, str(settings.from_model))
 
 
-def choose_trained_parts(model: Decoder, settings: Settings) -> None:
+def choose_trained_parts(model: Decoder, settings: Settings, *, merged: bool = True) -> None:
+    """With `merged`, new adapters are saved added into their experts, unless these are quantised."""
     layers = [module for module in model.modules() if isinstance(module, MoE)]
     if not layers and (settings.freeze or settings.lora):
         raise ValueError(
@@ -35,15 +38,16 @@ def choose_trained_parts(model: Decoder, settings: Settings) -> None:
         raise ValueError(f"{settings.from_model} is quantised, so only adapters can train on it; add --lora 8.")
     for layer in layers:
         if settings.lora:
-            _train_adapters(layer, settings.lora)
+            _train_adapters(layer, settings.lora, merged)
         for part in settings.freeze:
             layer.get_submodule(part).requires_grad_(False)
 
 
-def _train_adapters(layer: MoE, rank: int) -> None:
+def _train_adapters(layer: MoE, rank: int, merged: bool) -> None:
     experts = layer.experts
     if not isinstance(experts, LoraExperts):
-        layer.experts = LoraExperts(experts, rank, merged=not any(map(functional.is_quantized, experts.parameters())))
+        is_quantized = any(map(functional.is_quantized, experts.parameters()))
+        layer.experts = LoraExperts(experts, rank, merged=merged and not is_quantized)
     elif experts.rank == rank:
         for name in FACTORS:
             experts.get_parameter(name).requires_grad_()

@@ -1,15 +1,75 @@
-"""The folder that a command writes to: whose it is, and who may write now."""
+"""The folder of a run: what it records, who may write to it, and whether a resumed run reads its own files."""
 
+import json
+import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Self
 
-from sparsegate.models.storage import LOCK, output_folder
+from pydantic import BaseModel
 
+from sparsegate.checkpoints import Source
+from sparsegate.checkpoints.adapters import Adapter
+from sparsegate.data import Corpus, Paths, as_paths
+from sparsegate.models.storage import (
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    LOCK,
+    output_folder,
+    read_description,
+    visible_names,
+    write_json,
+)
+from sparsegate.models.tokenizer_files import TOKENIZER_FILES
+from sparsegate.training.checkpoint import CHECKPOINT_FILE, digest_of
+from sparsegate.training.settings import Launch, Settings, overlay
+
+RESULTS = "*.safetensors"
 TOKENS_FOLDER = "tokens"
 RUN_FILE = "sparsegate-run.json"
 COMPARISON_FILE = "sparsegate-compare.json"
+
+
+class RunSpec(BaseModel):
+    """`settings` are those that were given. Once a run starts, they hold all its defaults too.
+
+    It then also gets an `id`, which its checkpoints carry, and the `digests` of its tokens and its base, by file.
+    """
+
+    format_version: int = FORMAT_VERSION
+    data: list[str]
+    settings: dict[str, Any]
+    id: str | None = None
+    digests: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, data: Paths, settings: Mapping[str, Any] | None) -> Self:
+        """Make paths absolute, so that the run resumes from any working directory."""
+        values = json.loads(json.dumps(dict(settings or {}), default=str))
+        for key in ("from_model", "tokenizer"):
+            if isinstance(values.get(key), str) and Path(values[key]).exists():
+                values[key] = str(Path(values[key]).resolve())
+        return cls(data=[os.path.abspath(path) for path in as_paths(data)], settings=values)  # noqa: PTH100  (keeps links)
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return read_description(file, cls)
+
+    def write(self, file: Path) -> None:
+        write_json(file, self.model_dump())
+
+    def under(self, asked: Self) -> Self:
+        """Lay what is asked for now over this spec."""
+        kept = {name: value for name, value in self.settings.items() if name not in Launch.model_fields}
+        return type(self)(data=asked.data or self.data, settings=overlay(kept, asked.settings))
+
+    def check_same_data(self, earlier: Self, folder: Path) -> None:
+        if self.data != earlier.data:
+            source = ", ".join(earlier.data) or "Python's standard library"
+            raise ValueError(f"{folder} was started on {source}; resume it without DATA, or choose another folder.")
 
 
 @contextmanager
@@ -33,3 +93,63 @@ def claim(folder: Path, marker: str, results: str, *, resume: bool) -> Iterator[
             if is_new and {file.name for file in folder.rglob("*") if file.is_file()} <= {marker, LOCK}:
                 shutil.rmtree(folder, ignore_errors=True)
             raise
+
+
+def continued(folder: Path, asked: RunSpec) -> RunSpec:
+    """Lay what is asked now over the run's own spec, and refuse what would make it another run."""
+    stored = RunSpec.read(folder / RUN_FILE)
+    spec, has_weights = stored.under(asked), any(folder.glob(RESULTS))
+    if has_weights and not (folder / CHECKPOINT_FILE).exists():
+        raise FileNotFoundError(f"{folder} has no {CHECKPOINT_FILE} to resume from; train its model on with --from.")
+    if not (has_weights or Corpus.exists(folder / TOKENS_FOLDER)):
+        return spec
+    spec.check_same_data(stored, folder)
+    Settings.of(spec.settings).check_continues(Settings.of(stored.settings), folder)
+    return spec.model_copy(update={"id": stored.id, "digests": stored.digests})
+
+
+def checked_base(source: Source, recorded: Mapping[str, str]) -> dict[str, str]:
+    """The digests of the model that a run starts from, which must be those `recorded`, where there are any."""
+    files = {}
+    if source.is_adapter:
+        files = _files("adapter", source.folder, recorded, ADAPTER_FILE, *source.weight_files())
+        source = Adapter(source).base
+    files |= _files("base", source.folder, recorded, CONFIG_FILE, *source.weight_files())
+    digests = {key: digest_of(file) for key, file in files.items()}
+    if key := _first_change(digests, recorded):
+        raise ValueError(
+            f"{files[key]} has changed since the run began; restore the model that it began from, "
+            "or start again in another folder."
+        )
+    return digests
+
+
+def checked_tokens(folder: Path, tokenize: Callable[[], None], recorded: Mapping[str, str]) -> dict[str, str]:
+    """As `checked_base`, for the tokenised data and its tokenizer, which are made first if they are not there."""
+    is_new = not Corpus.exists(folder)
+    tokenize()
+    files = _files("tokens", folder, recorded, *visible_names(folder))
+    digests = {key: digest_of(file) for key, file in files.items()}
+    if (key := _first_change(digests, recorded)) and is_new:
+        shutil.rmtree(folder)
+        raise ValueError(
+            f"The data no longer gives the {files[key]} that the run began with; restore the data or that folder, "
+            "or train on the new data in another folder, with --from."
+        )
+    if key:
+        raise ValueError(
+            f"{files[key]} is cut short, damaged or of another run; restore it, "
+            f"or delete {folder} to have the data tokenised again."
+        )
+    return digests
+
+
+def _files(role: str, folder: Path, recorded: Mapping[str, str], *names: str) -> dict[str, Path]:
+    """The named files, the tokenizer's, and any others that were there when the run began."""
+    earlier = (key.removeprefix(f"{role}/") for key in recorded if key.startswith(f"{role}/"))
+    tokenizer = (file.relative_to(folder).as_posix() for pattern in TOKENIZER_FILES for file in folder.glob(pattern))
+    return {f"{role}/{name}": folder / name for name in sorted({*names, *tokenizer, *earlier})}
+
+
+def _first_change(digests: Mapping[str, str], recorded: Mapping[str, str]) -> str | None:
+    return next((key for key, digest in digests.items() if recorded.get(key, digest) != digest), None)

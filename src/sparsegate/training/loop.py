@@ -19,9 +19,9 @@ from sparsegate.layers import MoE, record_routes
 from sparsegate.models.running import module_of
 from sparsegate.parallel.world import World
 from sparsegate.routes import describe_load
-from sparsegate.training.checkpoint import CHECKPOINT_FILE, Position, load_checkpoint, save_checkpoint
+from sparsegate.training.checkpoint import CHECKPOINT_FILE, TrainState, load_checkpoint, save_checkpoint
 from sparsegate.training.metrics import MetricsLog, Record, summarize_step
-from sparsegate.training.saving import replace_model
+from sparsegate.training.saving import format_of_run, replace_model
 from sparsegate.training.settings import Settings
 from sparsegate.training.step import TrainStep
 
@@ -46,66 +46,69 @@ class Loop:
     ) -> None:
         self._folder, self._settings, self._corpus, self._step = folder, settings, corpus, step
         self._module, self._world, self._rows = module_of(step.model), world, settings.rows_on_a_rank(world.size)
-        self._position = Position()
+        self._state, self._format = TrainState(), format_of_run(settings)
         if (folder / CHECKPOINT_FILE).exists():
-            self._position = load_checkpoint(folder, self._module, step.optimizer)
+            self._state = load_checkpoint(folder, self._module, step.optimizer)
             # A run ends on a validation, which the step that Ctrl-C saved may not have logged.
-            if settings.steps < self._position.step + (self._position.valid_step < self._position.step):
+            if settings.steps < self._state.step + (self._state.valid_step < self._state.step):
                 raise ValueError(
-                    f"steps={settings.steps}, but the run is already at step {self._position.step}; add more."
+                    f"steps={settings.steps}, but the run is already at step {self._state.step}; add more."
                 )
-            log.info("Resuming after step %d of %d.", self._position.step, settings.steps)
-        self._saved_step, self._position.run_id = self._position.step, run_id
+            log.info("Resuming after step %d of %d.", self._state.step, settings.steps)
+        self._saved_step, self._state.run_id = self._state.step, run_id
 
     def run(self, on_step: Callable[[Progress], None]) -> None:
-        position, settings, world = self._position, self._settings, self._world
-        first, warm_at = position.step + 1, 0.0
-        if position.step:
-            replace_model(self._step.model, self._folder)  # a kill may have come between the checkpoint and the model
+        state, settings, world = self._state, self._settings, self._world
+        first, warm_at = state.step + 1, 0.0
+        if state.step:
+            self._save_model()  # a kill may have come between the checkpoint and the model
         with ExitStack() as held, self._explaining_divergence(), _deferred_stop() as stop:
             world.on_main(lambda: self._open_log(held))
             baseline, stopping = {}, False
-            if settings.from_model and not position.step:
-                position.valid_loss = baseline["initial_valid_loss"] = self._validate()["valid_loss"]
-                log.info("The validation loss before fine-tuning is %.4f.", position.valid_loss)
+            if settings.from_model and not state.step:
+                state.valid_loss = baseline["initial_valid_loss"] = self._validate()["valid_loss"]
+                log.info("The validation loss before fine-tuning is %.4f.", state.valid_loss)
             for number in range(first, settings.steps + 1):
                 record = self._train(number, timed=number > first) | (baseline if number == 1 else {})
                 if settings.is_checkpoint(number):
                     record |= self._validate()
-                    position.valid_step, position.valid_loss = number, record["valid_loss"]
+                    state.valid_step, state.valid_loss = number, record["valid_loss"]
                 world.on_main(partial(self._log, record))
 
                 now = time.perf_counter()
                 warm_at = warm_at or now
                 left = (now - warm_at) / (number - first) * (settings.steps - number) if number > first else None
-                on_step(Progress(self._folder.name, settings.steps, record, position.valid_loss, left))
+                on_step(Progress(self._folder.name, settings.steps, record, state.valid_loss, left))
 
                 stopping = any(world.gather(stop.is_set())) and number < settings.steps
                 if "valid_loss" in record or stopping:
                     if "valid_loss" not in record:
                         self._validate()  # no checkpoint may replace a good one unchecked
-                    position.metrics_bytes, position.metrics_digest = world.on_main(lambda: self._metrics.sync())
-                    save_checkpoint(self._folder, self._module, self._step.optimizer, position)
+                    state.metrics_bytes, state.metrics_digest = world.on_main(lambda: self._metrics.sync())
+                    save_checkpoint(self._folder, self._module, self._step.optimizer, state)
                     self._saved_step = number
-                    replace_model(self._step.model, self._folder)
+                    self._save_model()
                 if stopping:
                     log.info("Stopped and saved after step %d; continue with --resume.", number)
                     break
         if stopping or any(world.gather(stop.is_set())):
             raise KeyboardInterrupt
 
+    def _save_model(self) -> None:
+        replace_model(self._step.model, self._folder, self._format)
+
     def _open_log(self, held: ExitStack) -> None:
         """Only the main rank has a log."""
-        step, size, tensorboard = self._position.step, self._position.metrics_bytes, self._settings.tensorboard
+        step, size, tensorboard = self._state.step, self._state.metrics_bytes, self._settings.tensorboard
         self._metrics = held.enter_context(closing(MetricsLog(self._folder, step, size, tensorboard=tensorboard)))
 
     def _log(self, record: Record) -> None:
         self._metrics.write(record)
 
     def _train(self, number: int, *, timed: bool) -> Record:
-        position, settings, size = self._position, self._settings, self._rows
+        state, settings, size = self._state, self._settings, self._rows
         start = time.perf_counter()
-        position.step = number
+        state.step = number
         rows = self._corpus.rows_of_step(number - 1, settings.batch_size, settings.seed)
         micro_batches = [Batch.of(rows[i : i + size]) for i in range(0, len(rows), size)]
         learning_rate = settings.learning_rate_at(number)
@@ -113,12 +116,12 @@ class Loop:
         routing = summarize_step(self._step.balancer.metrics() if self._step.balancer else []) | self._traffic()
         seconds, tokens = time.perf_counter() - start, sum(batch.tokens for batch in micro_batches)
 
-        position.tokens += tokens
+        state.tokens += tokens
         if timed:
-            position.timed_tokens += tokens
-            position.timed_seconds += seconds
-        speed = position.timed_tokens / position.timed_seconds if position.timed_tokens else tokens / seconds
-        schedule = {"learning_rate": learning_rate, "tokens": position.tokens, "tokens_per_second": speed}
+            state.timed_tokens += tokens
+            state.timed_seconds += seconds
+        speed = state.timed_tokens / state.timed_seconds if state.timed_tokens else tokens / seconds
+        schedule = {"learning_rate": learning_rate, "tokens": state.tokens, "tokens_per_second": speed}
         return {"step": number, **outcome._asdict(), **schedule, **routing}
 
     def _validate(self) -> Record:
@@ -161,7 +164,7 @@ class Loop:
         except FloatingPointError as error:
             kept = f"The checkpoint of step {self._saved_step} is kept. " if self._saved_step else ""
             raise FloatingPointError(
-                f"{self._folder} diverged at step {self._position.step}. {error} {kept}"
+                f"{self._folder} diverged at step {self._state.step}. {error} {kept}"
                 "Start again in another folder with a lower learning_rate."
             ) from None
 

@@ -12,6 +12,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from sparsegate.checkpoints import Source
 from sparsegate.data import (
     Corpus,
     Paths,
@@ -28,14 +29,19 @@ from sparsegate.models.running import choose_device, tokenizer_of
 from sparsegate.models.tokenizer_files import TOKENIZER_FILE
 from sparsegate.parallel.world import World
 from sparsegate.training import setup
-from sparsegate.training.checkpoint import CHECKPOINT_FILE, check_checkpoint, part_generators
-from sparsegate.training.folders import RUN_FILE, claim
-from sparsegate.training.folders import TOKENS_FOLDER as TOKENS_FOLDER
-from sparsegate.training.layout import expert_ranks
+from sparsegate.training.checkpoint import CHECKPOINT_FILE, began_in_transformers, check_checkpoint, seed_rank
+from sparsegate.training.folders import (
+    RESULTS,
+    RUN_FILE,
+    TOKENS_FOLDER,
+    RunSpec,
+    checked_base,
+    checked_tokens,
+    claim,
+    continued,
+)
 from sparsegate.training.loop import Loop, Progress
 from sparsegate.training.metrics import TENSORBOARD_FOLDER, require_tensorboard
-from sparsegate.training.plan import Plan
-from sparsegate.training.resuming import RESULTS, checked_base, checked_tokens, continued
 from sparsegate.training.saving import check_disk_space
 from sparsegate.training.settings import Launch, Settings
 from sparsegate.training.step import TrainStep
@@ -66,11 +72,11 @@ def train(
         on_step: called after every step, on every rank.
         tokens: the folder for the tokenised data, if several runs are to share one.
     """
-    folder, asked = Path(out), Plan.of(data, settings)
+    folder, asked = Path(out), RunSpec.of(data, settings)
     way_out = "Start again with --resume to go on from the last checkpoint."
     with World.joined(Launch.among(asked.settings).timeout, way_out) as world, ExitStack() as held:
 
-        def enter() -> Plan:
+        def enter() -> RunSpec:
             held.enter_context(claim(folder, RUN_FILE, RESULTS, resume=resume))
             if resume and (folder / RUN_FILE).exists():
                 return continued(folder, asked)
@@ -78,29 +84,26 @@ def train(
                 shutil.rmtree(folder / leftover, ignore_errors=True)
             return asked
 
-        plan = world.on_main(enter)
+        spec = world.on_main(enter)
         _check_shared(folder, world)
         with world.without_timeout():
-            world.on_main(lambda: check_checkpoint(folder, plan.id))
-            plan, step, corpus = _prepare(folder, plan, tokens or folder / TOKENS_FOLDER, world)
-            chosen = Settings.of(asked.settings | plan.settings)
-            loop = world.on_all(lambda: Loop(folder, chosen, corpus, step, world, plan.id))
+            world.on_main(lambda: check_checkpoint(folder, spec.id))
+            spec, step, corpus = _prepare(folder, spec, tokens or folder / TOKENS_FOLDER, world)
+            chosen = Settings.of(asked.settings | spec.settings)
+            loop = world.on_all(lambda: Loop(folder, chosen, corpus, step, world, spec.id))
         world.on_main(lambda: check_disk_space(folder, step.model, chosen))
-        world.on_main(lambda: plan.write(folder / RUN_FILE))
+        world.on_main(lambda: spec.write(folder / RUN_FILE))
         loop.run(on_step)
         return summarize(folder, chosen, step, corpus, world)
 
 
-def check_surroundings(settings: Settings) -> int:
-    """Refuse what these processes cannot run, before any work. Returns over how many the experts are spread."""
-    world = World()
-    world.take_device(choose_device(settings.device))
+def check_environment(settings: Settings) -> None:
+    """Refuse what these processes cannot run, before any work."""
+    World().take_device(choose_device(settings.device))
     if settings.tensorboard:
         require_tensorboard()
-    spread = expert_ranks(settings, world.size)
     if settings.from_model is None:
-        setup.check_new_model_fits(settings, settings.decoder_config(settings.vocab_size, settings.context), spread)
-    return spread
+        setup.check_new_model(settings, settings.decoder_config(settings.vocab_size, settings.context))
 
 
 def prepare_tokens(folder: Path, data: Paths, settings: Settings, tokenizer: Tokenizer | None = None) -> None:
@@ -118,34 +121,37 @@ def prepare_tokens(folder: Path, data: Paths, settings: Settings, tokenizer: Tok
     Corpus.write(folder, read_documents(files, settings.column), tokenizer, settings.context, settings.valid_tokens)
 
 
-def _prepare(folder: Path, plan: Plan, tokens: Path, world: World) -> tuple[Plan, TrainStep, Corpus]:
-    """The plan comes back complete: with every setting, an id and digests."""
-    chosen = Settings.of(plan.settings)
-    spread = world.on_all(lambda: check_surroundings(chosen))
-    has_begun = world.on_main(lambda: bool(plan.digests) or (folder / CHECKPOINT_FILE).exists())
-    world.on_main(lambda: None if has_begun else plan.write(folder / RUN_FILE))
+def _prepare(folder: Path, spec: RunSpec, tokens: Path, world: World) -> tuple[RunSpec, TrainStep, Corpus]:
+    """The spec comes back complete: with every setting, an id and digests."""
+    chosen = Settings.of(spec.settings)
+    world.on_all(lambda: check_environment(chosen))
+    has_begun = world.on_main(lambda: bool(spec.digests) or (folder / CHECKPOINT_FILE).exists())
+    world.on_main(lambda: None if has_begun else spec.write(folder / RUN_FILE))
 
     def tokenize(tokenizer: Tokenizer | None) -> dict[str, str]:
-        return checked_tokens(tokens, lambda: prepare_tokens(tokens, plan.data, chosen, tokenizer), plan.digests)
+        return checked_tokens(tokens, lambda: prepare_tokens(tokens, spec.data, chosen, tokenizer), spec.digests)
 
-    if (base := chosen.from_model) is None:
+    if (name := chosen.from_model) is None:
         # With no digests to hold a new tokenizer to, the model's own is the only safe one.
-        is_unproven = not plan.digests and (folder / TOKENIZER_FILE).exists()
+        is_unproven = not spec.digests and (folder / TOKENIZER_FILE).exists()
         digests = world.on_main(lambda: tokenize(Tokenizer.load(folder) if is_unproven else None))
-        step = setup.new_model(chosen, world.on_all(lambda: Tokenizer.load(tokens)), world, spread)
+        step = setup.new_model(chosen, world.on_all(lambda: Tokenizer.load(tokens)), world)
     else:
         # Before a download that may take minutes.
-        world.on_main(lambda: None if Corpus.exists(tokens) else check_paths(as_paths(plan.data)))
-        step, chosen = setup.pretrained_model(chosen, world, spread, fit_context="context" not in plan.settings)
-        digests = world.on_main(lambda: checked_base(base, plan.digests) | tokenize(tokenizer_of(step.model)))
+        world.on_main(lambda: None if Corpus.exists(tokens) else check_paths(as_paths(spec.data)))
+        base, in_transformers = world.on_all(lambda: (Source(name), began_in_transformers(folder)))
+        step, chosen = setup.pretrained_model(
+            base, chosen, world, fit_context="context" not in spec.settings, in_transformers=in_transformers
+        )
+        digests = world.on_main(lambda: checked_base(base, spec.digests) | tokenize(tokenizer_of(step.model)))
         step.model.tokenizer = tokenizer_of(step.model).with_end_ids(world.on_all(lambda: Corpus.end_ids(tokens)))
-    part_generators(chosen.seed, world.rank)
+    seed_rank(chosen.seed, world.rank)
 
     corpus = world.on_all(lambda: Corpus(tokens, chosen.valid_tokens, tokenizer_of(step.model).vocab_size))
     if (epochs := chosen.steps * chosen.batch_size / corpus.train_rows) > _MANY_EPOCHS:
         log.warning("The run reads its data %.0f times over, so it may learn it by heart.", epochs)
-    run_id = world.on_main(lambda: plan.id or uuid.uuid4().hex)
-    return Plan(data=plan.data, settings=chosen.stated(), id=run_id, digests=digests), step, corpus
+    run_id = world.on_main(lambda: spec.id or uuid.uuid4().hex)
+    return RunSpec(data=spec.data, settings=chosen.stated(), id=run_id, digests=digests), step, corpus
 
 
 def _check_shared(folder: Path, world: World) -> None:

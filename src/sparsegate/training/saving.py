@@ -2,7 +2,7 @@
 
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from os import PathLike
@@ -10,8 +10,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from sparsegate.layers.shards import is_sharded
-from sparsegate.models import Decoder, LanguageModel
+from sparsegate.checkpoints import Source
+from sparsegate.checkpoints.adapters import to_peft
+from sparsegate.checkpoints.exporting import to_transformers
+from sparsegate.models import Decoder, DecoderConfig, LanguageModel, Tokenizer
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.memory import gibibytes
 from sparsegate.models.storage import output_folder, staged
@@ -20,6 +22,20 @@ from sparsegate.parallel.storage import pieces_for_main
 from sparsegate.parallel.world import World
 from sparsegate.training.settings import Settings
 
+Format = Callable[[DecoderConfig, Mapping[str, LazyTensor], Tokenizer | None], LazyCheckpoint]
+"""Turns a decoder into the files that it is stored as."""
+
+
+def own_format(config: DecoderConfig, weights: Mapping[str, LazyTensor], tokenizer: Tokenizer | None) -> LazyCheckpoint:
+    return LazyCheckpoint(config.model_dump(mode="json"), weights, tokenizer)
+
+
+def format_of_run(settings: Settings) -> Format:
+    """A fine-tune is stored for whatever read its base."""
+    if settings.from_model is None or (base := Source(settings.from_model)).is_ours:
+        return own_format
+    return partial(to_peft, base) if settings.lora else to_transformers
+
 
 def save_model(model: LanguageModel, folder: str | PathLike[str]) -> None:
     """As `model.save`, for all ranks to call together. The folder loads in one process."""
@@ -27,15 +43,15 @@ def save_model(model: LanguageModel, folder: str | PathLike[str]) -> None:
         replace_model(model, World().on_main(lambda: held.enter_context(output_folder(Path(folder)))))
 
 
-def replace_model(model: LanguageModel, folder: Path) -> None:
-    """Write the model's files over those in `folder`."""
+def replace_model(model: LanguageModel, folder: Path, stored_as: Format = own_format) -> None:
+    """Write the model's files over those in `folder`. A model of transformers has a format of its own."""
     world = World()
-    if isinstance(model, Decoder) and any(map(is_sharded, model.parameters())):
-        world.on_all(model.check_savable)
-        weights = model.state_dict()
-        world.on_all(lambda: _write(model, weights, folder, world) if world.is_main else _supply(weights, world))
-    else:
-        world.on_main(lambda: _write_whole(model, folder))
+    if not isinstance(model, Decoder):
+        world.on_main(lambda: _save_over(model, folder))
+        return
+    world.on_all(model.check_savable)
+    weights = model.state_dict()
+    world.on_all(lambda: _write(model, weights, folder, stored_as) if world.is_main else _supply(weights))
 
 
 def check_disk_space(folder: Path, model: LanguageModel, settings: Settings) -> None:
@@ -51,13 +67,14 @@ def check_disk_space(folder: Path, model: LanguageModel, settings: Settings) -> 
         )
 
 
-def _write_whole(model: LanguageModel, folder: Path) -> None:
+def _save_over(model: LanguageModel, folder: Path) -> None:
     with staged(folder) as scratch:
         model.save(scratch)
 
 
-def _write(model: Decoder, weights: dict[str, Tensor], folder: Path, world: World) -> None:
+def _write(model: Decoder, weights: dict[str, Tensor], folder: Path, stored_as: Format) -> None:
     """Call for one weight after another, and write its pieces as they come."""
+    world = World()
     coming: Iterator[Tensor] = iter(())
 
     def pieces(name: str) -> Iterator[Tensor]:
@@ -68,14 +85,12 @@ def _write(model: Decoder, weights: dict[str, Tensor], folder: Path, world: Worl
 
     tensors = {name: LazyTensor(TensorSpec.of(weight), partial(pieces, name)) for name, weight in weights.items()}
     try:
-        LazyCheckpoint(model.config.model_dump(mode="json"), tensors, model.tokenizer).write(folder)
-    except OSError:
-        deque(coming, maxlen=0)  # or the ranks that are sending would never hear of it
+        stored_as(model.config, tensors, model.tokenizer).write(folder)
+    finally:
+        deque(coming, maxlen=0)  # or, after a fault, the ranks that are sending would never hear of it
         world.gather("")
-        raise
-    world.gather("")
 
 
-def _supply(weights: dict[str, Tensor], world: World) -> None:
-    while name := world.gather("")[0]:
+def _supply(weights: dict[str, Tensor]) -> None:
+    while name := World().gather("")[0]:
         deque(pieces_for_main(weights[name]), maxlen=0)
