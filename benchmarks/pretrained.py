@@ -17,10 +17,7 @@ from benchmarks.timing import race, table
 from sparsegate import functional
 from sparsegate.checkpoints.precision import is_matrix, kind_for
 from sparsegate.layers import MoEConfig
-from sparsegate.models import Decoder, DecoderConfig
-from sparsegate.models.batches import Batch
-from sparsegate.models.generation import Speed, continuation
-from sparsegate.models.sampling import Sampling
+from sparsegate.models import Decoder, DecoderConfig, Engine, Replies, Sampling
 
 PEERS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_K_M"}
 STEPS, ROUNDS = 64, 5
@@ -45,8 +42,10 @@ def step_bytes(model):
 
 def speed(model, prompts, steps=STEPS):
     """Tokens/s of prefill and of decoding, from an empty cache, with the command's default sampling."""
-    measured, batch = Speed(), Batch.of(model, len(prompts))
-    list(continuation(batch, prompts.tolist(), steps + 1, Sampling(0.8, 0.95, 0), (), measured))
+    Engine.of(model).clear_prefixes()
+    replies = Replies(model, prompts.tolist(), steps + 1, Sampling(0.8, top_p=0.95, seed=0), end_ids=())
+    replies.finish()
+    measured = replies.speed
     return measured.prefill_tokens_per_second, measured.decode_tokens_per_second
 
 
@@ -56,7 +55,7 @@ def our_rates(model, prompts):
     The third figure is decoding's share of the read rate, which is measured beside it because it drifts.
     """
     speed(model, next(prompts)[:, :128], 4)
-    times = race({"prefill": lambda: model.next_logits(next(prompts))}, rounds=2, warm=True)
+    times = race({"prefill": lambda: speed(model, next(prompts), 0)}, rounds=2, warm=True)
     decode = sum(speed(model, next(prompts)[:, :1])[1] for _ in range(2)) / 2
     return TOKENS / times["prefill"], decode, decode * step_bytes(model) / ceilings.bandwidth.__wrapped__()
 

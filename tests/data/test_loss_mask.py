@@ -125,6 +125,13 @@ def test_a_prompt_that_opens_a_reply_otherwise_than_the_template_writes_it_does_
     assert ([reply for _, reply in pairs], sequences) == (["Cat.<stop>\n", "Owl.<stop>\n"], 1)
 
 
+def test_the_token_that_closes_each_turn_is_an_end_token_although_the_last_has_another_after_it():
+    template = CHATML.replace("{% endif %}", "{% else %}{{ eos_token }}{% endif %}")
+    pairs, _, stops = learnt(template, turns("Who?", "Cat."))
+    assert (pairs[0][1], stops) == ("Cat.<stop>\n<end>", {"<stop>"})
+    assert not learnt(CHATML.replace("<stop>", "</call>{{ eos_token }}"), turns("Who?", "Cat."))[2]
+
+
 def test_the_variables_of_a_row_reach_the_template():
     pairs, *_ = learnt(QWEN3, turns("Who?", "Cat."), chat_template_kwargs={"enable_thinking": False})
     assert pairs == [(*prompts(QWEN3, turns("Who?", "Cat."), enable_thinking=False), "Cat.<stop>\n")]
@@ -166,6 +173,7 @@ DROPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
     [
         (CHATML, turns("Who?", "Cat."), {"tools": TOOLS}, "leaves out the tools"),
         (CHATML, turns("Who?", "Cat."), {"documents": [{"text": "Cats."}]}, "leaves out the documents"),
+        (JOINS_ARGUMENTS.replace("if tools", "if false"), using_a_tool(AS_STRING), {"tools": TOOLS}, "out the tools"),
         (CHATML, using_a_tool(), {}, "leaves out a tool call of message 2"),
         (LLAMA3, using_a_tool(content="Let me see."), {}, "leaves out the content of message 2"),
         (LLAMA3, using_a_tool(tool_calls=[CALL, CALL]), {}, "leaves out a tool call"),
@@ -174,7 +182,7 @@ DROPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
         (MISTRAL, [*turns("Who?", "Cat."), SYSTEM, *turns("And?", "Owl.")], {}, r"message 3 \(system\)"),
         (GEMMA, [SYSTEM, *turns("Who?", "Cat.")], {}, "Roles must alternate"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_a_template_would_drop_is_refused_by_row(template, messages, row, fault):
     with pytest.raises(ValueError, match=rf"a\.jsonl, line 7: .*{fault}"):

@@ -16,6 +16,7 @@ from sparsegate.functional.routing import fused_logits, fused_sigmoid_top_k, fus
 from sparsegate.kernels.cpu import memory, workspace
 from tests.functional import cases
 from tests.functional.cases import laid_out
+from tests.functional.test_attention import paged, sequence
 
 PAGE, GUARD = mmap.PAGESIZE, 0xFF  # as any float, these bytes are NaN; as an id, -1
 
@@ -57,7 +58,7 @@ class Guarded:
         for i in range(threads):
             self.space[i * workspace.SIZE :][: workspace.EDGE] = 0
         self.patch.setattr(workspace, "_local", threading.local())
-        vars(workspace._local).update(threads=threads, address=self.space.ctypes.data)
+        vars(workspace._local).update(threads=threads, spaces=torch.from_numpy(self.space))
         self.patch.setattr(memory, "empty", self.empty)
         return self
 
@@ -138,6 +139,14 @@ def test_the_row_wise_steps_and_attention_stay_within_their_buffers(length, half
     with Guarded(at_end) as guarded:
         got = results(*map(guarded.holding, tensors))
     assert all(map(torch.equal, got, results(*tensors)))
+
+
+@given(st.integers(1, 140), st.integers(1, 40), st.sampled_from([None, 3, 70]), st.booleans(), st.booleans())
+def test_paged_attention_stays_within_its_pages(length, half, window, narrow, at_end):
+    arguments = [sequence(length + 1, 2, 3, 2 * half)], [[length], [1]], 0.3, window, narrow
+    with Guarded(at_end) as guarded:
+        (got,) = paged(*arguments, empty=guarded.empty)
+    assert torch.equal(got, *paged(*arguments))
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 11), st.booleans())

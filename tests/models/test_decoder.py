@@ -6,7 +6,8 @@ from torch.testing import assert_close
 
 import sparsegate as sg
 from sparsegate.layers import PRESETS, MoEConfig
-from sparsegate.models import IGNORE
+from sparsegate.models import IGNORE, Engine
+from tests.models.builders import assert_as_a_full_pass, finish, start
 
 
 def in_transformers_names(config, tensors):
@@ -71,17 +72,15 @@ def test_logits_loss_and_gradients_equal_those_of_transformers(make_decoder, pre
 
 
 @pytest.mark.parametrize("preset", [None, *PRESETS])
-def test_cached_decoding_in_any_chunks_equals_the_full_pass(make_decoder, preset):
-    model, ids = make_decoder(preset), torch.randint(256, (2, 19))
+def test_cached_decoding_equals_the_full_pass(make_decoder, preset):
+    model = make_decoder(preset)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)  # some routers start at zero, where all experts tie
-    cache, seen = None, 0
-    with torch.no_grad():
-        full = model(ids)
-        for chunk in ids.split([3, 1, 1, 9, 1, 4], dim=1):
-            logits, cache = model.next_logits(chunk, cache)
-            seen += chunk.shape[1]
-            assert_close(logits, full[:, seen - 1], rtol=1e-4, atol=1e-5)
+    engine = Engine(model, max_batch_tokens=5)
+    requests = [start(engine, length) for length in (3, 13)]
+    finish(engine)
+    for request in requests:
+        assert_as_a_full_pass(model, request)
 
 
 def test_padding_does_not_change_the_loss(make_decoder):

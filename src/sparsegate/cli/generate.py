@@ -2,8 +2,9 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -24,8 +25,14 @@ def generate(
         int | None,
         Option(metavar="N", min=0, help=f"End a reply at N tokens: {_PROMPT_TOKENS}, or {_CHAT_TOKENS} in a chat."),
     ] = None,
-    temperature: Annotated[float, Option(metavar="X", help="0 takes the likeliest token.")] = 0.8,
-    top_p: Annotated[float, Option(metavar="X", help="Sample among the tokens that hold this probability.")] = 0.95,
+    temperature: Annotated[float | None, Option(metavar="X", help="0 takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, Option(metavar="N", help="Sample among the N likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="X", help="Sample among the tokens that hold this probability.")
+    ] = None,
+    min_p: Annotated[float | None, Option(metavar="X", help="Leave out tokens under this share of the best.")] = None,
+    repetition_penalty: Annotated[float | None, Option(metavar="X", help="Above 1, repeats are less likely.")] = None,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End a reply before this. Repeatable.")] = None,
     seed: Seed = None,
     chat: Annotated[bool | None, Option(help="By default, chat if the model has a chat template.")] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system message of a chat.")] = None,
@@ -34,55 +41,78 @@ def generate(
     device: Device = "auto",
     json: Json = False,
 ) -> None:
-    """Continue a prompt, answer it, or chat."""
+    """Continue a prompt, answer it, or chat. The model's generation config gives the defaults for sampling."""
     from sparsegate.cli import display
     from sparsegate.loading import load
-    from sparsegate.models import Chat, stream_batch, stream_text
-    from sparsegate.models.replies import is_chat
-    from sparsegate.models.sampling import Sampling
+    from sparsegate.models import Chat, Sampling, stream_text
+    from sparsegate.models.generation import is_chat
+    from sparsegate.models.running import tokenizer_of
 
-    Sampling(temperature, top_p)  # refuses bad values before a load, which may take minutes
-    count = (_PROMPT_TOKENS if prompts else _CHAT_TOKENS) if max_tokens is None else max_tokens
-    options: dict[str, Any] = {"top_p": top_p, "seed": seed, "system": system}
+    given: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
+    given |= {"repetition_penalty": repetition_penalty, "stop": stop or None}
+    given = {name: value for name, value in given.items() if value is not None}
+    Sampling(**given)  # refuses bad values before a load, which may take minutes
     with display.notes():
         loaded = load(model, dtype, quantize, device=device)
+        stated = tokenizer_of(loaded).sampling
+        usual = stated.get("max_new_tokens") or (_PROMPT_TOKENS if prompts else _CHAT_TOKENS)
+        count = usual if max_tokens is None else max_tokens
+        options = {**_default_sampling(stated), **given, "max_new_tokens": count, "system": system}
+        _warm_up(loaded)
         if prompts:
-            replies = stream_batch(loaded, prompts, count, temperature, chat=chat, **options)
-            _warm_up(loaded)
-            if len(prompts) == 1 and not json:
-                _stream(pieces[0] for pieces in replies)
-            texts = replies.finish()
-            result = {"text": texts[0], "texts": texts, **_figures(sum(map(len, replies.ids)), replies.speed)}
-            if len(prompts) > 1 and not json:
-                display.write("\n".join(f"> {prompt}\n{text}\n" for prompt, text in zip(prompts, texts, strict=True)))
-            _report(result)
-            if max_tokens is None and count in map(len, replies.ids):
-                print(f"A reply was cut off at {count} tokens; --max-tokens allows more.", file=sys.stderr)
+            result = _answer(loaded, prompts, json, max_tokens is not None, chat=chat, **options)
         elif is_chat(loaded, chat, system):
-            result = _converse(loaded, Chat(loaded, count, temperature, **options).send, json)
+            result = _converse(Chat(loaded, **options).send, json)
         else:
-            result = _converse(
-                loaded, lambda line: stream_text(loaded, line, count, temperature, chat=False, **options), json
-            )
+            result = _converse(partial(stream_text, loaded, chat=False, **options), json)
     if json:
         display.show_json(result)
 
 
+def _default_sampling(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """Ours, unless the model's generation config says how to sample. The engine reads the rest of that."""
+    if stated.get("do_sample") is False:
+        return {"temperature": 0.0}
+    if stated.get("do_sample") or {"temperature", "top_k", "top_p", "min_p"} & stated.keys():
+        return {"temperature": 1.0 if stated.get("temperature") is None else stated["temperature"]}
+    return {"temperature": 0.8, "top_p": 0.95}
+
+
+def _answer(model: "LanguageModel", prompts: list[str], json: bool, is_capped: bool, **options: Any) -> dict[str, Any]:
+    from sparsegate.cli import display
+    from sparsegate.models import stream_batch
+
+    replies = stream_batch(model, prompts, **options)
+    if len(prompts) == 1 and not json:
+        _stream(pieces[0] for pieces in replies)
+    texts, reasons = replies.finish(), replies.finish_reasons
+    if len(prompts) > 1 and not json:
+        display.write("\n".join(f"> {prompt}\n{text}\n" for prompt, text in zip(prompts, texts, strict=True)))
+    figures = _report(sum(map(len, replies.ids)), replies.speed)
+    count = options["max_new_tokens"]
+    if not is_capped and any(
+        len(ids) == count and why == "length" for ids, why in zip(replies.ids, reasons, strict=True)
+    ):
+        print(f"A reply was cut off at {count} tokens; --max-tokens allows more.", file=sys.stderr)
+    return {"text": texts[0], "finish_reason": reasons[0], "texts": texts, "finish_reasons": reasons, **figures}
+
+
 def _warm_up(model: "LanguageModel") -> None:
-    """Load the kernels, so that the reported speeds are the model's."""
-    import torch
+    """Load the kernels and capture a step, so that the reported speeds are the model's."""
+    from sparsegate.models import Engine, Sampling
 
-    from sparsegate.models.running import device_of
+    engine = Engine.of(model)
+    engine.add([0, 0], 2, Sampling(), end_ids=())
+    while engine.step():
+        pass
+    engine.clear_prefixes()
 
-    model.generate(torch.zeros(1, 2, dtype=torch.int64, device=device_of(model)), 3)
 
-
-def _converse(model: "LanguageModel", send: Callable[[str], "Reply"], json: bool) -> dict[str, Any]:
+def _converse(send: Callable[[str], "Reply"], json: bool) -> dict[str, Any]:
     """Reply to each line of stdin. At a terminal, Ctrl-C ends a reply, and a refused line does not end the chat."""
     from sparsegate.cli import display
 
     at_terminal, turns = sys.stdin.isatty(), []
-    _warm_up(model)
     for line in _typed_lines() if at_terminal else _piped_lines():
         if not line.strip():
             continue
@@ -95,11 +125,12 @@ def _converse(model: "LanguageModel", send: Callable[[str], "Reply"], json: bool
             continue
         with suppress(*[KeyboardInterrupt] * at_terminal):
             reply.finish() if json else _stream(reply)
-        turns.append({"text": reply.text, **_figures(len(reply.ids), reply.speed)})
-        _report(turns[-1])
+        reply.close()
+        turns.append({"text": reply.text, "finish_reason": reply.finish_reason, **_report(len(reply.ids), reply.speed)})
     if not turns and not at_terminal:
         raise ValueError("There is no prompt; give one as an argument, or a message on each line of stdin.")
-    return {"text": turns[-1]["text"] if turns else "", "turns": turns}
+    last = turns[-1] if turns else {}
+    return {"text": last.get("text", ""), "finish_reason": last.get("finish_reason"), "turns": turns}
 
 
 def _piped_lines() -> Iterator[str]:
@@ -131,18 +162,19 @@ def _stream(pieces: Iterator[str]) -> None:
         display.write("\n")
 
 
-def _figures(tokens: int, speed: "Speed") -> dict[str, Any]:
+def _report(tokens: int, speed: "Speed") -> dict[str, Any]:
+    """Print the figures of some replies, and give them by their keys in JSON."""
+
+    def describe(phase: str, count: int, rate: float | None) -> str:
+        return f"{phase} {count:,} tokens" + ("" if rate is None else f" at {rate:,.1f} tokens/s")
+
+    prefill, decode = speed.prefill_tokens_per_second, speed.decode_tokens_per_second
+    print(
+        f"{describe('prefill', speed.prefill_tokens, prefill)}, {describe('decode', tokens, decode)}", file=sys.stderr
+    )
     return {
         "tokens": tokens,
         "prompt_tokens": speed.prefill_tokens,
-        "prefill_tokens_per_second": speed.prefill_tokens_per_second,
-        "decode_tokens_per_second": speed.decode_tokens_per_second,
+        "prefill_tokens_per_second": prefill,
+        "decode_tokens_per_second": decode,
     }
-
-
-def _report(figures: dict[str, Any]) -> None:
-    def describe(count: str, phase: str) -> str:
-        rate = figures[f"{phase}_tokens_per_second"]
-        return f"{phase} {figures[count]:,} tokens" + ("" if rate is None else f" at {rate:,.1f} tokens/s")
-
-    print(f"{describe('prompt_tokens', 'prefill')}, {describe('tokens', 'decode')}", file=sys.stderr)

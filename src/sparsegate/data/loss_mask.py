@@ -45,7 +45,7 @@ class LossMasker:
     """Finds replies in one tokenizer's template, for rows of `context` tokens.
 
     Attributes:
-        stop_ids: the tokens that have ended replies so far, and are not among the tokenizer's end tokens.
+        stop_ids: the tokens to add to the tokenizer's end tokens, for generation to stop after the replies so far.
     """
 
     def __init__(self, tokenizer: Tokenizer, context: int) -> None:
@@ -143,9 +143,14 @@ class LossMasker:
     def _missing_stop(self, render: Renderer, message: Message, reply: str) -> str:
         """What must follow a reply for generation to stop: nothing, the next role's token, or the end-of-text token."""
         ending = reply.rstrip()[-_LONGEST_TOKEN:]
-        if ending.endswith(self._ends):
+        plain = self._probe(render, {})
+        if end := next((end for end in self._ends if ending.endswith(end)), None):
+            # Some templates close each turn with one token, and add the end token only after the last.
+            closer = plain.reply.rstrip().removesuffix(end)
+            if plain.after.startswith(closer) and (token := self._edge_token(closer, -1)) is not None:
+                self.stop_ids.add(token)
             return ""
-        closing = self._edge_token(self._probe(render, {}).reply, -1)
+        closing = self._edge_token(plain.reply, -1)
         last = self._edge_token(ending, -1)
         if closing is not None and last is not None and (last == closing or self._added[last].special):
             self.stop_ids.add(last)
@@ -153,8 +158,7 @@ class LossMasker:
         after = self._probe(render, message).after
         if (first := self._edge_token(after, 0)) is None:
             return self._end_of_text()
-        if first not in self._tokenizer.end_ids:
-            self.stop_ids.add(first)
+        self.stop_ids.add(first)
         return "".join(after.partition(self._added[first].content)[:2])
 
     def _probe(self, render: Renderer, like: Message) -> _Step:

@@ -19,6 +19,10 @@ _MARKER = re.compile(r"@@(\d+)@@")
 _GARBLED = re.compile(r"""None|\{'|"type": "text"|\\"|"\{""")
 
 
+class _LeftOutError(ValueError):
+    """The template takes a form of the conversation, but does not show all of it."""
+
+
 class Renderer:
     """Writes parts of one conversation.
 
@@ -51,7 +55,7 @@ def fit(conversation: Conversation, tokenizer: Tokenizer) -> Renderer:
         else:
             shown.append((form, len(_GARBLED.findall(text))))
     if not shown:
-        raise refusals[-1]
+        raise next((each for each in refusals[::-1] if isinstance(each, _LeftOutError)), refusals[0])
     best, _ = min(shown, key=lambda each: each[1])
     return Renderer(best, tokenizer)
 
@@ -99,7 +103,7 @@ def _render_marked(conversation: Conversation, tokenizer: Tokenizer) -> str:
             seen = render.prompt(history) + render.text([*history, render.messages[turn]])
             missing.difference_update(map(int, _MARKER.findall(seen)))
     if missing:
-        raise ValueError(
+        raise _LeftOutError(
             f"The model's chat template leaves out {marks.fields[min(missing)]}. Remove that from the data, or give "
             "the model a chat_template.jinja that shows it."
         )

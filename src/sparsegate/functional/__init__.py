@@ -1,6 +1,6 @@
 """The experts op and the pure losses: functions of tensors, with no state."""
 
-from sparsegate.functional.attention import attention, attention_cache, packed_attention
+from sparsegate.functional.attention import attention, attention_page, packed_attention
 from sparsegate.functional.embedding import embedding
 from sparsegate.functional.losses import (
     balance_loss,
@@ -11,7 +11,7 @@ from sparsegate.functional.losses import (
     z_loss,
 )
 from sparsegate.functional.products import experts, grouped_linear, linear
-from sparsegate.functional.rowwise import linear_cross_entropy, rms_norm, rotary
+from sparsegate.functional.rowwise import linear_cross_entropy, rms_norm, rotary, rotary_angles
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import choose_backend, has_fast_bfloat16
 from sparsegate.kernels.quantization import dequantize, is_quantized, quantize, quantized_shape
@@ -19,7 +19,7 @@ from sparsegate.kernels.quantization import dequantize, is_quantized, quantize, 
 __all__ = [
     "Activation",
     "attention",
-    "attention_cache",
+    "attention_page",
     "balance_loss",
     "choose_backend",
     "competitive_loss",
@@ -39,5 +39,6 @@ __all__ = [
     "quantized_shape",
     "rms_norm",
     "rotary",
+    "rotary_angles",
     "z_loss",
 ]

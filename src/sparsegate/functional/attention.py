@@ -1,4 +1,4 @@
-"""Causal grouped-query attention, with or without a cache of earlier tokens."""
+"""Causal grouped-query attention, over whole sequences or over the pages of earlier tokens."""
 
 from typing import Any
 
@@ -10,9 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from sparsegate.functional.derivatives import Gradients, first_derivative
 from sparsegate.functional.fusion import can_fuse
 from sparsegate.kernels.backends import choose_backend
-
-CACHE_BLOCK = 64
-"""A cache has room for a multiple of this many tokens. Its order is private within such a block, but not across."""
+from sparsegate.kernels.paging import PAGE, PagedState, Span
 
 _WIDEST_HEAD, _WIDEST_IN_TRAINING = 1024, 256  # what a thread's workspace holds
 
@@ -21,16 +19,18 @@ def _has_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, rows: i
     return head_dim <= _WIDEST_HEAD and choose_backend("auto", device, dtype, rows) == "cpu"
 
 
-def attention_cache(
-    sequences: int, kv_heads: int, tokens: int, head_dim: int, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """An empty cache for `attention`, [B, kv_heads, 2, room, head_dim], with room for at least so many tokens."""
-    shape = sequences, kv_heads, 2, -(-tokens // CACHE_BLOCK) * CACHE_BLOCK, head_dim
-    if not _has_kernel(device, dtype, head_dim):
-        return torch.zeros(shape, dtype=dtype, device=device)  # a mask does not hide a leftover NaN
-    from sparsegate.kernels.cpu import memory
+def attention_page(
+    kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device, narrow: bool = False
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and the dtype of one layer's page of keys and values. Its order is private.
 
-    return memory.empty(shape, dtype)
+    Args:
+        narrow: whether fp16's precision is enough. Only the kernel's pages use it, as they have scales for its range.
+    """
+    if not _has_kernel(device, dtype, head_dim):
+        return (kv_heads, 2, PAGE, head_dim), dtype
+    dtype = torch.float16 if narrow else dtype
+    return (kv_heads, 2, PAGE, head_dim + 4 // dtype.itemsize), dtype
 
 
 def attention(
@@ -38,8 +38,9 @@ def attention(
     keys: Tensor,
     values: Tensor,
     scale: float | None = None,
-    cache: Tensor | None = None,
-    starts: Tensor | None = None,
+    *,
+    window: int | None = None,
+    state: PagedState | None = None,
 ) -> Tensor:
     """Let each token attend to itself and to those before it. Returns [B, L, H, head_dim].
 
@@ -48,32 +49,42 @@ def attention(
         keys: [B, L, kv_heads, head_dim], where kv_heads divides H.
         values: likewise.
         scale: multiplies the scores; by default 1 / sqrt(head_dim).
-        cache: from `attention_cache`. The keys and values are added to it, and no gradient is computed.
-        starts: int64 [B] on the CPU, how many tokens of each sequence the cache already holds.
+        window: a token sees only the latest so many, itself among them.
+        state: the B * L tokens continue its spans, and are added to their pages. No gradient is then computed.
     """
-    _check(queries, keys, values, cache, starts)
-    head_dim = keys.shape[3]
-    scale = head_dim**-0.5 if scale is None else scale
-    if cache is None or starts is None:
-        if _wants_gradient(queries, keys, values) or not _gains_from_kernel(queries, keys, values):
-            return _attend(queries, keys.transpose(1, 2), values.transpose(1, 2), scale, None)
-        cache, starts = _fresh_cache(keys)
-    if not _has_kernel(cache.device, cache.dtype, head_dim):
-        return _extend(queries, keys, values, scale, cache, starts)
+    _check(queries, keys, values, window)
+    scale = keys.shape[3] ** -0.5 if scale is None else scale
+    if state is not None:
+        _check_state(keys, state)
+        if not _has_kernel(keys.device, keys.dtype, keys.shape[3]):
+            return _attend_paged(queries, keys, values, scale, window, state)
+        from sparsegate.kernels.cpu.attention import attend_paged
+
+        run = torch.compiler.disable(attend_paged) if torch.compiler.is_compiling() else attend_paged
+        return run(queries, keys, values, scale, window, state)
+    if _wants_gradient(queries, keys, values) or not _gains_from_kernel(queries, keys, values):
+        return _attend(queries, keys.transpose(1, 2), values.transpose(1, 2), scale, window)
     from sparsegate.kernels.cpu.attention import attend
 
-    run = torch.compiler.disable(attend) if torch.compiler.is_compiling() else attend
-    return run(queries, keys, values, scale, cache, starts)
+    return attend(queries, keys, values, scale, window)
 
 
-def packed_attention(heads: Tensor, kv_heads: int, scale: float | None = None, *cached: Tensor) -> Tensor:
-    """`attention` on heads [B, L, H + 2 * kv_heads, head_dim]: the queries, the keys and the values of one product.
+def packed_attention(
+    heads: Tensor,
+    kv_heads: int,
+    scale: float | None = None,
+    *,
+    window: int | None = None,
+    state: PagedState | None = None,
+) -> Tensor:
+    """`attention` on heads [B, L, H + 2 * kv_heads, head_dim]: the queries, the keys and the values of one matmul.
 
-    In this form the gradient has a kernel too, which writes it in one piece.
+    In this form the gradient has a kernel too, which writes it in one piece. It serves where no window hides a token.
     """
-    if not cached and _wants_gradient(heads) and heads.shape[-1] <= _WIDEST_IN_TRAINING and _gains_from_kernel(heads):
+    is_plain = state is None and (window is None or window >= heads.shape[1])
+    if is_plain and _wants_gradient(heads) and heads.shape[-1] <= _WIDEST_IN_TRAINING and _gains_from_kernel(heads):
         return _Attention.apply(heads, kv_heads, heads.shape[-1] ** -0.5 if scale is None else scale)
-    return attention(*_split(heads, kv_heads), scale, *cached)
+    return attention(*_split(heads, kv_heads), scale, window=window, state=state)
 
 
 class _Attention(Function):
@@ -82,9 +93,9 @@ class _Attention(Function):
         from sparsegate.kernels.cpu.attention import attend
 
         queries, keys, values = _split(heads, kv_heads)
-        _check(queries, keys, values, None, None)
+        _check(queries, keys, values, None)
         softmaxes = heads.new_empty(*queries.shape[:3], 2, dtype=torch.float32)
-        out = attend(queries, keys, values, scale, *_fresh_cache(keys), softmaxes)
+        out = attend(queries, keys, values, scale, None, softmaxes)
         ctx.save_for_backward(heads, out, softmaxes)
         ctx.scale = scale
         return out
@@ -102,12 +113,6 @@ def _split(heads: Tensor, kv_heads: int) -> tuple[Tensor, Tensor, Tensor]:
     return queries, keys, values
 
 
-def _fresh_cache(keys: Tensor) -> tuple[Tensor, Tensor]:
-    sequences, length, kv_heads, head_dim = keys.shape
-    cache = attention_cache(sequences, kv_heads, length, head_dim, keys.dtype, keys.device)
-    return cache, keys.new_zeros(sequences, dtype=torch.int64)
-
-
 def _wants_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
@@ -119,7 +124,7 @@ def _gains_from_kernel(*tensors: Tensor) -> bool:
     return can_fuse(*tensors) and _has_kernel(first.device, first.dtype, first.shape[-1], rows)
 
 
-def _check(queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor | None, starts: Tensor | None) -> None:
+def _check(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> None:
     shape = keys.shape
     if not (
         queries.dim() == len(shape) == 4
@@ -131,44 +136,55 @@ def _check(queries: Tensor, keys: Tensor, values: Tensor, cache: Tensor | None, 
             f"queries has shape {list(queries.shape)}, keys {list(shape)} and values {list(values.shape)}; "
             "give [B, L, H, head_dim], and twice [B, L, kv_heads, head_dim] with a divisor of H."
         )
-    device = queries.device
-    if not (queries.dtype == keys.dtype == values.dtype and device == keys.device == values.device):
+    if not (queries.dtype == keys.dtype == values.dtype and queries.device == keys.device == values.device):
         raise TypeError("queries, keys and values differ in dtype or device; give them the same.")
-    if cache is None and starts is None:
-        return
-    if cache is None or starts is None or not (starts.is_cpu and starts.dtype == torch.int64):
-        raise ValueError("A cache and its starts go together; give both, the starts as int64 on the CPU.")
-    room = cache.shape[3] if cache.dim() == 5 else 0
-    if cache.shape != (shape[0], shape[2], 2, room, shape[3]) or room % CACHE_BLOCK or not cache.is_contiguous():
-        raise ValueError(f"The cache has shape {list(cache.shape)} and keys {list(shape)}; use attention_cache.")
-    if cache.device != device or torch.promote_types(cache.dtype, queries.dtype) != queries.dtype:
-        raise TypeError(f"The cache is {cache.dtype} on {cache.device}; make it like the keys, or narrower.")
-    if starts.shape != shape[:1] or not all(0 <= start <= room - shape[1] for start in starts.tolist()):
+    if window is not None and window < 1:
+        raise ValueError(f"window={window} would hide a token from itself; choose 1 or more, or None.")
+
+
+def _check_state(keys: Tensor, state: PagedState) -> None:
+    if (count := sum(span.count for span in state.spans)) != keys.shape[:2].numel():
+        raise ValueError(f"keys has shape {list(keys.shape)}, but the state's spans have {count} tokens; give those.")
+    page = state.page(state.spans[0], state.spans[0].start)
+    known = (attention_page(keys.shape[2], keys.shape[3], keys.dtype, keys.device, narrow) for narrow in (True, False))
+    if page.device != keys.device or (page.shape, page.dtype) not in known:
         raise ValueError(
-            f"starts is {starts.tolist()}, for {shape[0]} sequences of {shape[1]} tokens in a cache of {room}; "
-            "give a start for each, or a larger cache."
+            f"A page is {page.dtype} of shape {list(page.shape)}, which does not fit the keys; use attention_page."
         )
 
 
 @torch.no_grad()
-def _extend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, cache: Tensor, starts: Tensor) -> Tensor:
-    listed, length, device = starts.tolist(), queries.shape[1], queries.device
-    new, stop = torch.stack([keys, values], 3).to(cache.dtype), max(listed) + length
-    aligned, visible = min(listed) == max(listed), None
-    if not aligned or (length > 1 and stop > length):
-        positions = (starts[:, None] + torch.arange(length)).to(device)
-        visible = (torch.arange(stop, device=device) <= positions[..., None])[:, None]
-    if aligned:
-        cache[:, :, :, stop - length : stop] = new.permute(0, 2, 3, 1, 4)
-    else:
-        cache[torch.arange(len(listed), device=device)[:, None], :, :, positions] = new
-    all_keys, all_values = cache[:, :, :, :stop].to(queries.dtype).unbind(2)
-    return _attend(queries, all_keys, all_values, scale, visible)
+def _attend_paged(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, state: PagedState
+) -> Tensor:
+    counts, outputs = [span.count for span in state.spans], []
+    entries = torch.stack([keys, values]).flatten(1, 2).permute(2, 0, 1, 3)  # [kv_heads, 2, T, head_dim]
+    for span, rows, new in zip(state.spans, queries.flatten(0, 1).split(counts), entries.split(counts, 2), strict=True):
+        seen = _extend(state, span, new, 0 if window is None else max(span.start + 1 - window, 0))
+        all_keys, all_values = seen[None].to(rows.dtype).unbind(2)
+        outputs.append(_attend(rows[None], all_keys, all_values, scale, window)[0])
+    return torch.cat(outputs).view(queries.shape)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, visible: Tensor | None) -> Tensor:
-    """Keys and values are [B, kv_heads, S, head_dim]. With no mask, there are S queries or the last one alone."""
-    causal, grouped = visible is None and queries.shape[1] == keys.shape[2], queries.shape[2] != keys.shape[1]
+def _extend(state: PagedState, span: Span, new: Tensor, oldest: int) -> Tensor:
+    """Store a span's keys and values, and give all that it has from position `oldest` on."""
+    stop = span.start + span.count
+    for first in range(span.start - span.start % PAGE, stop, PAGE):
+        begin, end = max(first, span.start), min(first + PAGE, stop)
+        state.page(span, first)[:, :, begin - first : end - first] = new[:, :, begin - span.start : end - span.start]
+    first = oldest - oldest % PAGE
+    return torch.cat([state.page(span, each) for each in range(first, stop, PAGE)], 2)[
+        :, :, oldest - first : stop - first
+    ]
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+    """Keys and values are [B, kv_heads, S, head_dim]. The queries are those of their last L positions."""
+    length, seen, visible = queries.shape[1], keys.shape[2], None
+    if 1 < length < seen or (window is not None and window < seen):
+        visible = torch.ones(length, seen, dtype=torch.bool, device=keys.device).tril(seen - length)
+        visible = visible if window is None else visible.triu(seen - length + 1 - window)
+    causal, grouped = visible is None and length == seen, queries.shape[2] != keys.shape[1]
     return scaled_dot_product_attention(
         queries.transpose(1, 2), keys, values, visible, is_causal=causal, scale=scale, enable_gqa=grouped
     ).transpose(1, 2)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from sparsegate.functional.fusion import is_transformed
 from sparsegate.kernels.flow import Projection
 from sparsegate.kernels.quantization import BITS, is_quantized, shape_of
+from sparsegate.torch_internals import is_transformed
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _WEIGHTS = (*_FLOATS, *BITS)

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.backends import choose_backend
+from sparsegate.torch_internals import count_dispatch_modes, dispatch_modes, is_traced, is_transformed
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+def is_capturing() -> bool:
+    """Whether this thread is capturing a graph of launches."""
+    return not torch.compiler.is_compiling() and count_dispatch_modes() > 0 and not _is_observed()
 
 
 def _is_observed() -> bool:
-    """Whether something traces or fakes torch's operations. It would miss a kernel, unless it records our jobs."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or is_transformed():
+    """Whether something traces or fakes torch's operations. It would miss a kernel, unless it captures launches."""
+    if torch.compiler.is_compiling() or is_traced() or is_transformed():
         return True
-    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
-    return not all(getattr(mode, "records_jobs", False) for mode in modes)
+    return count_dispatch_modes() > 0 and not all(hasattr(mode, "is_graph_capture") for mode in dispatch_modes())
 
 
 def can_fuse(*tensors: Tensor, dtype: torch.dtype | None = None) -> bool:

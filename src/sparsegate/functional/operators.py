@@ -17,7 +17,7 @@ from sparsegate.functional.checks import INTEGERS, check, check_projection, chec
 from sparsegate.functional.derivatives import Gradients, refuse_second_derivative
 from sparsegate.kernels import flow
 from sparsegate.kernels.activations import Activation
-from sparsegate.kernels.backends import groups_class, planner
+from sparsegate.kernels.backends import graph_runner, groups_class
 from sparsegate.kernels.flow import Projection
 from sparsegate.kernels.groups import Groups, Rows
 from sparsegate.kernels.quantization import shape_of
@@ -34,12 +34,12 @@ def _register(name: str, schema: str, real: Callable[..., Any], fake: Callable[.
     return getattr(torch.ops.sparsegate, name).default
 
 
-def _planned(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _graphed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For an operator whose arguments begin with x, and end with the backend and the dtype."""
 
     def call(*arguments: Any) -> Tensor:
         x, *_, backend, dtype = arguments
-        if x.dim() == 2 and x.shape[0] <= _FEW_TOKENS and (run := planner(backend, x.device, dtype)):
+        if x.dim() == 2 and x.shape[0] <= _FEW_TOKENS and (run := graph_runner(backend, x.device, dtype)):
             return run(function, arguments)
         return function(*arguments)
 
@@ -118,7 +118,7 @@ def _experts_backward(wanted: list[bool], grad: Tensor, pre: Tensor, x: Tensor, 
     return [each for each in flow.backward(call.groups(), grad, pre, *call.inputs, wanted) if each is not None]
 
 
-experts = _register("experts", f"({_EXPERTS}) -> Tensor", _planned(_experts), _fake_experts)
+experts = _register("experts", f"({_EXPERTS}) -> Tensor", _graphed(_experts), _fake_experts)
 tracked_experts = _register(
     "tracked_experts",
     f"({_EXPERTS}) -> (Tensor, Tensor)",
@@ -196,7 +196,7 @@ def _linear_backward(wanted: list[bool], grad: Tensor, x: Tensor, *arguments: An
     return [each for each in (d_x, *d_layer) if each is not None]
 
 
-linear = _register("linear", f"({_LINEAR}) -> Tensor", _planned(_linear), _fake_linear)
+linear = _register("linear", f"({_LINEAR}) -> Tensor", _graphed(_linear), _fake_linear)
 tracked_linear = _register("tracked_linear", f"({_LINEAR}) -> Tensor", _linear, _fake_linear)
 linear_backward = _register(
     "linear_backward",

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsegate.functional import operators
 from sparsegate.functional.checks import compute_dtype
+from sparsegate.functional.fusion import is_capturing
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import suits_torch_linear
 from sparsegate.kernels.flow import Projection
@@ -109,7 +110,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
     if x.dim() == 0 or weight.dim() != 2:
         raise ValueError(f"x has shape {list(x.shape)} and weight {list(weight.shape)}; give [..., D] and [N, D].")
     if _torch_accepts(x, weight, bias) and (
-        backend == "torch" or (backend == "auto" and suits_torch_linear(x, weight))
+        backend == "torch" or (backend == "auto" and suits_torch_linear(x, weight) and not is_capturing())
     ):
         return torch.nn.functional.linear(x, weight, bias)
     layer = Projection(weight[None], None if bias is None else bias[None])

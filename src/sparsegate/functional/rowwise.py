@@ -1,5 +1,6 @@
 """The rest of a language model's layer: torch's functions, each fused into one pass where it runs eagerly on a CPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import Function
 
 from sparsegate.functional.derivatives import Gradients, first_derivative
-from sparsegate.functional.fusion import can_fuse, kernels
+from sparsegate.functional.fusion import can_fuse, is_capturing, kernels
 from sparsegate.functional.products import linear
 
 IGNORED = -100
@@ -30,7 +31,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Scale each row of x [..., D] to a root mean square of 1, and then by weight [D]."""
     if can_fuse(x, weight) and x.dim() and weight.shape == x.shape[-1:]:
         return _RmsNorm.apply(x, weight, eps) if torch.is_grad_enabled() else kernels().norm.forward(x, weight, eps)
-    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight.to(x.dtype), eps)
 
 
 class _Rotary(Function):
@@ -69,6 +70,14 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     low, high = x[..., :heads, :].chunk(2, -1)
     turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
     return torch.cat([turned.to(x.dtype), x[..., heads:, :]], -2)
+
+
+def rotary_angles(positions: Tensor, frequencies: Sequence[float], scale: float = 1) -> tuple[Tensor, Tensor]:
+    """The fp32 `cos` and `sin` for `rotary`, both [..., N] and times `scale`, of positions [...] at N frequencies."""
+    if is_capturing():
+        return kernels().rotary.angles(positions, frequencies, scale)
+    angles = positions[..., None] * torch.tensor(frequencies, dtype=torch.float32, device=positions.device)
+    return angles.cos() * scale, angles.sin() * scale
 
 
 class _CrossEntropy(Function):

@@ -50,6 +50,13 @@ class CausalLM(nn.Module):
         accepted = signature(self._core.forward).parameters
         self._cache_name = next((name for name in ALL_CACHE_NAMES if name in accepted), "cache")
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        # Past these lengths LongRoPE takes other frequencies, so the cached keys are computed again.
+        rope = getattr(self._core.config.get_text_config(), "rope_parameters", None) or {}
+        self._rotary_switches = [
+            each["original_max_position_embeddings"]
+            for each in (rope, *rope.values())
+            if isinstance(each, dict) and each.get("rope_type") == "longrope"
+        ]
         self.train(model.training)
 
     @property
@@ -61,6 +68,10 @@ class CausalLM(nn.Module):
         """The longest sequence that the model was made for. Recurrent models state none."""
         limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
         return limit if limit and limit > 0 else _NO_LIMIT
+
+    @property
+    def vocab_size(self) -> int:
+        return self._core.config.get_text_config().vocab_size
 
     @property
     def lora_rank(self) -> int | None:
@@ -76,16 +87,19 @@ class CausalLM(nn.Module):
         logits = self.forward(ids, mask).flatten(0, 1).float()
         return nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE)
 
-    def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        if isinstance(cache, Tensor):  # a model with no cache reads everything again
-            ids, cache = torch.cat([cache, ids], 1), None
-        if ids.shape[1] > 1 and any(hasattr(layer, "recurrent_states") for layer in getattr(cache, "layers", ())):
-            for token in ids.split(1, dim=1):  # Mamba's scan over several tokens starts from an empty state
-                logits, cache = self.next_logits(token, cache)
-            return logits, cache
-        given = {} if cache is None else {self._cache_name: cache}
-        outputs = self.model(input_ids=ids, use_cache=True, **given, **self._last_only)
-        return outputs.logits[:, -1], outputs.get(self._cache_name, ids)
+    def next_logits(self, ids: Tensor, cache: tuple[Tensor, Any] | None = None) -> tuple[Tensor, tuple[Tensor, Any]]:
+        """The logits after ids [B, L], which follow those of `cache`: all the ids so far, and the model's own cache."""
+        before, held = cache or (ids[:, :0], None)
+        whole = torch.cat([before, ids], 1)
+        if held is None or any(before.shape[1] <= length < whole.shape[1] for length in self._rotary_switches):
+            ids, held = whole, None
+        # Mamba's scan over several tokens starts from an empty state.
+        is_recurrent = any(hasattr(layer, "recurrent_states") for layer in getattr(held, "layers", ()))
+        for part in ids.split(1, dim=1) if is_recurrent else [ids]:
+            given = {} if held is None else {self._cache_name: held}
+            outputs = self.model(input_ids=part, use_cache=True, **given, **self._last_only)
+            held = outputs.get(self._cache_name)
+        return outputs.logits[:, -1], (whole, held)
 
     def generate(self, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any) -> Tensor:
         return generate(self, ids, max_new_tokens, temperature, **options)

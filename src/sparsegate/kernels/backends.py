@@ -69,13 +69,13 @@ def has_fast_bfloat16(device: torch.device | str) -> bool:
 
 
 @cache
-def planner(backend: str, device: torch.device, dtype: torch.dtype) -> Callable[..., torch.Tensor] | None:
-    """`cpu.plans.planned`, where the cpu backend runs a call of a few rows."""
+def graph_runner(backend: str, device: torch.device, dtype: torch.dtype) -> Callable[..., torch.Tensor] | None:
+    """`cpu.graph.graphed`, where the cpu backend runs a call of a few rows."""
     if choose_backend(backend, device, dtype) != "cpu":
         return None
-    from sparsegate.kernels.cpu.plans import planned
+    from sparsegate.kernels.cpu.graph import graphed
 
-    return planned
+    return graphed
 
 
 @cache

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegate import functional
+from sparsegate.functional.elementwise import multiply
 from sparsegate.kernels.quantization import shape_of
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.initialization import initialize_experts
@@ -73,7 +74,7 @@ class LoraExperts(Experts):
 
     def _updates(self) -> dict[str, Any]:
         up_a, up_b, down_a, down_b = (local(getattr(self, name)) for name in FACTORS)
-        return {"up_lora": (up_a * _LORA_SCALE, up_b), "down_lora": (down_a * _LORA_SCALE, down_b)}
+        return {"up_lora": (multiply(up_a, _LORA_SCALE), up_b), "down_lora": (multiply(down_a, _LORA_SCALE), down_b)}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self.merged:

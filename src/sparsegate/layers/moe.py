@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from sparsegate.functional.elementwise import add, multiply, sigmoid
 from sparsegate.functional.losses import widen
 from sparsegate.kernels.backends import BACKENDS
 from sparsegate.layers.capacity import admit
@@ -169,7 +170,7 @@ class MoE(nn.Module):
         if routing.expert_ids is not chosen:
             routing = routing._replace(weights=routing.weights.where(routing.expert_ids != no_expert, 0))
         if config.routed_scale != 1:
-            routing = routing._replace(weights=routing.weights * config.routed_scale)
+            routing = routing._replace(weights=multiply(routing.weights, config.routed_scale))
         return routing
 
     def _run_experts(
@@ -183,7 +184,7 @@ class MoE(nn.Module):
         if self.dispatcher is not None:
             return self.dispatcher(self.experts, rows, expert_ids, weights, shared)
         y: Tensor = self.experts(rows, expert_ids, weights, max_rows)
-        return y if shared is None else y + shared(rows)
+        return y if shared is None else add(y, shared(rows))
 
     def _run_shared(self, rows: Tensor) -> Tensor:
         assert self.shared is not None
@@ -191,7 +192,7 @@ class MoE(nn.Module):
         if self.shared_gate is None:
             return self.shared(rows, ids, torch.ones_like(ids, dtype=torch.float32))
         with _without_autocast(rows.device):
-            gate = project(self.router, widen(rows), self.shared_gate).sigmoid()
+            gate = sigmoid(project(self.router, widen(rows), self.shared_gate))
         return self.shared(rows, ids, gate)
 
 

@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 import torch
 
+from sparsegate import torch_internals
 from sparsegate.machine.cgroups import cpu_quota
 
 _TASKS = Path("/proc/self/task")
@@ -30,7 +31,7 @@ _CROWDED, _NOISE_PER_THREAD = 0.25, 0.01
 @cache
 def parallel() -> Any:
     """`GOMP_parallel` of the OpenMP runtime that torch is linked to, or None. GNU's, LLVM's and Intel's all have it."""
-    launch = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    launch = getattr(ctypes.CDLL(torch_internals.LIBRARY_FILE), "GOMP_parallel", None)
     if launch is not None:
         launch.argtypes, launch.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return launch

@@ -2,9 +2,9 @@
 
 from sparsegate.models.config import DecoderConfig
 from sparsegate.models.decoder import Decoder
-from sparsegate.models.generation import Speed, generate
+from sparsegate.models.engine import Engine, Sampling, Speed
+from sparsegate.models.generation import Chat, Replies, Reply, generate, stream_batch, stream_text
 from sparsegate.models.interface import IGNORE, LanguageModel
-from sparsegate.models.replies import Chat, Replies, Reply, stream_batch, stream_text
 from sparsegate.models.tokenizer import Tokenizer
 
 __all__ = [
@@ -12,9 +12,11 @@ __all__ = [
     "Chat",
     "Decoder",
     "DecoderConfig",
+    "Engine",
     "LanguageModel",
     "Replies",
     "Reply",
+    "Sampling",
     "Speed",
     "Tokenizer",
     "generate",

@@ -1,50 +1,74 @@
-"""Causal grouped-query attention with rotary positions."""
+"""The attention mixer: causal and grouped-query, with rotary positions and perhaps a sliding window."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Literal, Self
 
 import torch
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from sparsegate import functional
-from sparsegate.models.config import DecoderConfig
+from sparsegate.functional.elementwise import concatenate
+from sparsegate.kernels.paging import PagedState
+from sparsegate.models.mixer import Mixer, Positions, StateSpec
 from sparsegate.models.norm import RMSNorm
+from sparsegate.models.rotary import RotaryConfig, Rotation
 
 
-class Rotation(NamedTuple):
-    """Rotary positions (arXiv:2104.09864), pairing channel i with i + half as transformers does."""
+class AttentionConfig(BaseModel):
+    """Describes an `Attention`.
 
-    cos: Tensor  # [L, head_dim / 2], or [B, L, head_dim / 2]
-    sin: Tensor
+    Attributes:
+        window: a token sees only the latest so many, itself among them.
+        qk_norm: an RMSNorm on queries and on keys, over each "head" (Qwen3) or over "all" heads at once (OLMoE).
+        scale: multiplies the scores, in place of 1 / sqrt(head_dim).
+    """
 
-    @classmethod
-    def at(cls, positions: Tensor, config: DecoderConfig) -> Self:
-        exponents = torch.arange(0, config.head_dim, 2, device=positions.device) / config.head_dim
-        angles = positions[:, None] * config.rope_theta**-exponents
-        return cls(angles.cos(), angles.sin())
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    kind: Literal["attention"] = "attention"
+    num_heads: PositiveInt
+    num_kv_heads: PositiveInt
+    head_dim: PositiveInt
+    window: PositiveInt | None = None
+    qkv_bias: bool = False
+    qk_norm: Literal["head", "all"] | None = None
+    scale: PositiveFloat | None = None
+    rotary: RotaryConfig = RotaryConfig()
+
+    def build(self, d_model: int, norm_eps: float) -> Mixer:
+        return Attention(self, d_model, norm_eps)
+
+    def count_parameters(self, d_model: int) -> int:
+        heads, kv_heads = self.num_heads, self.num_kv_heads
+        norms = {None: 0, "head": 2, "all": heads + kv_heads}[self.qk_norm]
+        return self.head_dim * (2 * d_model * (heads + kv_heads) + self.qkv_bias * (heads + 2 * kv_heads) + norms)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"num_kv_heads={self.num_kv_heads} does not divide num_heads={self.num_heads}; use a divisor."
+            )
+        if self.head_dim % 2:
+            raise ValueError(f"A head is {self.head_dim} wide, but rotary positions need pairs; change num_heads.")
+        return self
 
 
-class LayerCache(NamedTuple):
-    """One layer's keys and values so far, as `functional.attention` takes them."""
+class Attention(Mixer):
+    """`qkv` holds the query, key and value projections in that order, so that they are one matmul."""
 
-    store: Tensor
-    starts: Tensor
-
-
-class Attention(nn.Module):
-    """`qkv` holds the query, key and value projections in that order, so that they are one product."""
-
-    def __init__(self, config: DecoderConfig) -> None:
+    def __init__(self, config: AttentionConfig, d_model: int, norm_eps: float) -> None:
         super().__init__()
-        self.heads, self.kv_heads, self.head_dim = config.num_heads, config.num_kv_heads, config.head_dim
-        self.qkv = nn.Parameter(torch.empty((self.heads + 2 * self.kv_heads) * self.head_dim, config.d_model))
-        self.out = nn.Parameter(torch.empty(config.d_model, self.heads * self.head_dim))
+        self.config, self._frequencies = config, config.rotary.frequencies(config.head_dim)
+        heads, kv_heads, head_dim = config.num_heads, config.num_kv_heads, config.head_dim
+        self.qkv = nn.Parameter(torch.empty((heads + 2 * kv_heads) * head_dim, d_model))
+        self.out = nn.Parameter(torch.empty(d_model, heads * head_dim))
         self.qkv_bias = nn.Parameter(torch.empty(len(self.qkv))) if config.qkv_bias else None
-        self.scale, self.qk_norm = config.attention_scale, config.qk_norm
-        if self.qk_norm:
-            queries, keys = (self.heads, self.kv_heads) if self.qk_norm == "all" else (1, 1)
-            self.query_norm = RMSNorm(queries * self.head_dim, config.norm_eps)
-            self.key_norm = RMSNorm(keys * self.head_dim, config.norm_eps)
+        if config.qk_norm:
+            queries, keys = (heads, kv_heads) if config.qk_norm == "all" else (1, 1)
+            self.query_norm = RMSNorm(queries * head_dim, norm_eps)
+            self.key_norm = RMSNorm(keys * head_dim, norm_eps)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -53,19 +77,28 @@ class Attention(nn.Module):
         if self.qkv_bias is not None:
             nn.init.zeros_(self.qkv_bias)
 
-    def forward(self, x: Tensor, rotation: Rotation, cache: LayerCache | None = None) -> Tensor:
-        heads = functional.linear(x, self.qkv, self.qkv_bias).unflatten(-1, (-1, self.head_dim))
-        if self.qk_norm:
+    def state_spec(self, dtype: torch.dtype, device: torch.device, narrow: bool) -> StateSpec:
+        config = self.config
+        page = functional.attention_page(config.num_kv_heads, config.head_dim, dtype, device, narrow)
+        return StateSpec(*page, config.window)
+
+    def forward(self, x: Tensor, positions: Positions, state: PagedState | None = None) -> Tensor:
+        config = self.config
+        heads = functional.linear(x, self.qkv, self.qkv_bias)
+        if config.qk_norm:
             heads = self._normalized(heads)
-        heads = functional.rotary(heads, *rotation, self.heads + self.kv_heads)
-        mixed = functional.packed_attention(heads, self.kv_heads, self.scale, *cache or ())
+        rotation = positions.derive(Rotation.at, self._frequencies, config.rotary.magnitude)
+        heads = heads.unflatten(-1, (-1, config.head_dim))
+        heads = functional.rotary(heads, *rotation, config.num_heads + config.num_kv_heads)
+        mixed = functional.packed_attention(heads, config.num_kv_heads, config.scale, window=config.window, state=state)
         return functional.linear(mixed.flatten(2), self.out)
 
     def _normalized(self, heads: Tensor) -> Tensor:
-        """Norm the queries and the keys among heads [B, L, H, head_dim], in spans as wide as each norm."""
-        *parts, values = heads.split([self.heads, self.kv_heads, self.kv_heads], 2)
+        """Norm the queries and the keys among heads [B, L, width], in runs as wide as each norm."""
+        width = self.config.num_kv_heads * self.config.head_dim
+        *parts, values = heads.split([heads.shape[-1] - 2 * width, width, width], -1)
         normed = (
-            norm(part.reshape(-1, len(norm.weight))).view(part.shape)
+            norm(part.unflatten(-1, (-1, len(norm.weight)))).flatten(-2)
             for norm, part in zip((self.query_norm, self.key_norm), parts, strict=True)
         )
-        return torch.cat([*normed, values], 2)
+        return concatenate([*normed, values])

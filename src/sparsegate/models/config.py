@@ -5,9 +5,28 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from sparsegate.layers import MoEConfig
+from sparsegate.models.attention import AttentionConfig
+from sparsegate.models.rotary import RotaryConfig
 from sparsegate.models.storage import FORMAT_VERSION
 
 MAX_LAYERS = 1024
+
+
+class DenseConfig(BaseModel):
+    """A SwiGLU block of hidden width `d_ff`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    d_ff: PositiveInt
+
+
+class LayerConfig(BaseModel):
+    """A token mixer and a feed-forward block, each behind a norm and around a residual."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    mixer: AttentionConfig
+    feed_forward: MoEConfig | DenseConfig
 
 
 class DecoderConfig(BaseModel):
@@ -52,6 +71,15 @@ class DecoderConfig(BaseModel):
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json(exclude={"transformers_config"}))
+
+    @property
+    def layers(self) -> tuple[LayerConfig, ...]:
+        shared = {
+            name: getattr(self, name) for name in ("num_heads", "num_kv_heads", "head_dim", "qkv_bias", "qk_norm")
+        }
+        mixer = AttentionConfig(**shared, scale=self.attention_scale, rotary=RotaryConfig(theta=self.rope_theta))
+        blocks = (self.sparse_block(layer) or DenseConfig(d_ff=self.d_ff) for layer in range(self.num_layers))
+        return tuple(LayerConfig(mixer=mixer, feed_forward=block) for block in blocks)
 
     def sparse_block(self, layer: int) -> MoEConfig | None:
         """Describe a layer's feed-forward block, if it is an MoE."""

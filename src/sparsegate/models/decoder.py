@@ -2,40 +2,55 @@
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from sparsegate import functional
+from sparsegate.functional.elementwise import add, multiply
+from sparsegate.kernels.paging import PagedState
 from sparsegate.layers import Experts, MoE, MoEConfig
 from sparsegate.layers.shards import is_sharded
-from sparsegate.models import generation
-from sparsegate.models.attention import Attention, LayerCache, Rotation
-from sparsegate.models.cache import Cache, Past
-from sparsegate.models.config import DecoderConfig
+from sparsegate.models.config import DecoderConfig, LayerConfig
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
+from sparsegate.models.mixer import Mixer, Positions, StateSpec
 from sparsegate.models.norm import RMSNorm
-from sparsegate.models.stepping import read_prompt
 from sparsegate.models.storage import output_folder
 from sparsegate.models.tensors import LazyTensor
 from sparsegate.models.tokenizer import Tokenizer
 from sparsegate.models.weights import assign_weights, check_same_model, without_weights
 
-_PASS_TOKENS = 2048
-"""A prompt is read this many tokens at a time, which bounds the memory of a pass."""
+
+class Step(NamedTuple):
+    """One pass of the engine: the next tokens of S sequences, end to end, as [S, L] if each has L and else as [1, T].
+
+    Attributes:
+        states: by layer.
+        last: [S], the place of each sequence's last token among all.
+        last_ids: [S, 1], those tokens.
+        trim: whether the last layer's feed-forward block may skip the others, since nothing watches it.
+    """
+
+    ids: Tensor
+    positions: Tensor
+    states: Mapping[int, PagedState]
+    last: Tensor
+    last_ids: Tensor
+    trim: bool
+
+    def keep_last(self, x: Tensor) -> Tensor:
+        """[..., D] -> [S, 1, D]."""
+        return x if x.shape[:2] == self.last_ids.shape else functional.embedding(self.last[:, None], x.flatten(0, 1))
 
 
 class DenseFeedForward(Experts):
     """SwiGLU as one expert that every token uses, so that dense and sparse models run on the same kernels."""
 
-    def __init__(self, config: DecoderConfig) -> None:
-        super().__init__(
-            MoEConfig(d_model=config.d_model, d_expert=config.d_ff, num_experts=1, top_k=1), 1, config.d_ff
-        )
+    def __init__(self, d_model: int, d_ff: int) -> None:
+        super().__init__(MoEConfig(d_model=d_model, d_expert=d_ff, num_experts=1, top_k=1), 1, d_ff)
 
     def forward(self, x: Tensor, mask: Tensor | None, token_ids: Tensor) -> Tensor:  # type: ignore[override]
         only = token_ids.new_zeros(token_ids.numel(), 1)
@@ -43,29 +58,37 @@ class DenseFeedForward(Experts):
 
 
 class Block(nn.Module):
-    def __init__(self, config: DecoderConfig, layer: int) -> None:
+    """One layer. Its mixer and that one's norm are named for the mixer's kind, as `attention` and `attention_norm`."""
+
+    def __init__(self, config: DecoderConfig, layer: LayerConfig) -> None:
         super().__init__()
-        moe = config.sparse_block(layer)
-        self.attention_norm = RMSNorm(config.d_model, config.norm_eps)
-        self.attention = Attention(config)
+        self.kind, self.residual_scale = layer.mixer.kind, config.residual_scale
+        self.add_module(f"{self.kind}_norm", RMSNorm(config.d_model, config.norm_eps))
+        self.add_module(self.kind, layer.mixer.build(config.d_model, config.norm_eps))
         self.feed_forward_norm = RMSNorm(config.d_model, config.norm_eps)
-        self.feed_forward = MoE.from_config(moe) if moe else DenseFeedForward(config)
-        self.residual_scale = config.residual_scale
+        block = layer.feed_forward
+        self.feed_forward = (
+            MoE.from_config(block) if isinstance(block, MoEConfig) else DenseFeedForward(config.d_model, block.d_ff)
+        )
+
+    @property
+    def mixer(self) -> Mixer:
+        return getattr(self, self.kind)
 
     def forward(
         self,
         x: Tensor,
         ids: Tensor,
         mask: Tensor | None,
-        rotation: Rotation,
-        cache: LayerCache | None,
-        trim: bool = False,
+        positions: Positions,
+        state: PagedState | None = None,
+        trim: Step | None = None,
     ) -> Tensor:
-        """With `trim`, only the last position goes on from the attention."""
-        x = x.add(self.attention(self.attention_norm(x), rotation, cache), alpha=self.residual_scale)
+        """With `trim`, only each sequence's last token goes on from the mixer."""
+        x = add(x, self.mixer(getattr(self, f"{self.kind}_norm")(x), positions, state), self.residual_scale)
         if trim:
-            x, ids = x[:, -1:], ids[:, -1:]
-        return x.add(self.feed_forward(self.feed_forward_norm(x), mask, ids), alpha=self.residual_scale)
+            x, ids = trim.keep_last(x), trim.last_ids
+        return add(x, self.feed_forward(self.feed_forward_norm(x), mask, ids), self.residual_scale)
 
 
 class Decoder(nn.Module):
@@ -81,7 +104,7 @@ class Decoder(nn.Module):
         self.config = config
         self.tokenizer = tokenizer
         self.embedding = nn.Parameter(torch.empty(config.vocab_size, config.d_model))
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.num_layers))
+        self.blocks = nn.ModuleList(Block(config, layer) for layer in config.layers)
         self.norm = RMSNorm(config.d_model, config.norm_eps)
         self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(config.vocab_size, config.d_model))
         self.reset_parameters()
@@ -97,6 +120,10 @@ class Decoder(nn.Module):
     def max_length(self) -> int:
         return self.config.max_length
 
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
     def forward(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
         """Map ids [B, L] to logits [B, L, V]."""
         return functional.linear(self._hidden(ids, mask), self._output_weight)
@@ -106,39 +133,24 @@ class Decoder(nn.Module):
         hidden = self._hidden(ids, mask).flatten(0, 1)
         return functional.linear_cross_entropy(hidden, self._output_weight, targets.flatten())
 
-    def new_cache(self, sequences: int) -> Cache:
-        """On a CPU, the fp32 keys and values of narrower weights are kept in fp16: a long context is bound by them."""
-        weight = self.embedding
-        if torch.is_autocast_enabled(weight.device.type) and weight.dtype != torch.float64:
-            return Cache(self.config, sequences, torch.get_autocast_dtype(weight.device.type), weight.device)
-        dtype = functional.embedding(weight.new_zeros(1, dtype=torch.int64), weight.detach()).dtype
-        return Cache(
-            self.config, sequences, torch.float16 if weight.is_cpu and weight.itemsize < 4 else dtype, weight.device
-        )
+    def step(self, step: Step) -> Tensor:
+        """Read tokens into their sequences' state, and give the logits [S, V] of each sequence's next."""
+        return functional.linear(self._hidden(step.ids, None, step)[:, 0], self._output_weight)
 
-    def next_logits(self, ids: Tensor, cache: Cache | None = None) -> tuple[Tensor, Cache]:
-        """Read ids [B, L] that follow those in `cache`; return the last position's logits [B, V] and the cache.
-
-        The cache is updated in place, and no gradient is computed.
-        """
-        if ids.ndim != 2 or not ids.numel() or (cache is not None and len(ids) != len(cache.lengths)):
-            raise ValueError(f"ids has shape {list(ids.shape)}; give [batch, length] for the sequences of the cache.")
-        cache = cache or self.new_cache(len(ids))
-        cache.reserve(max(cache.lengths) + ids.shape[1])
-        if ids.shape[1] == 1 and cache.stepper:
-            logits = cache.stepper.step(self, partial(self._step, cache), ids, self.config.vocab_size)
-            cache.advance(1)
-            return logits, cache
-        cache.restart()
-        for part in ids.tensor_split(min(-(-ids.numel() // _PASS_TOKENS), ids.shape[1]), dim=1):
-            run = partial(self._last_logits, part.contiguous(), cache.next_pass(part.shape[1]))
-            logits = read_prompt(self, run) if ids.is_cpu else run()
-            cache.advance(part.shape[1])
-        return logits, cache
+    def state_specs(self) -> list[StateSpec]:
+        """What each layer keeps of a sequence, on the model's device and under the present autocast."""
+        weight, device = self.embedding, self.embedding.device
+        narrow = not weight.is_floating_point() or weight.itemsize < 4
+        dtype = torch.float32 if not weight.is_floating_point() or (narrow and weight.is_cpu) else weight.dtype
+        if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device.type)
+        return [block.mixer.state_spec(dtype, device, narrow) for block in self.blocks]  # type: ignore[union-attr, operator]
 
     def generate(self, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any) -> Tensor:
         """Continue ids [B, L] to [B, L + max_new_tokens], with the options of `models.generate`."""
-        return generation.generate(self, ids, max_new_tokens, temperature, **options)
+        from sparsegate.models.generation import generate  # the engine is built on this module
+
+        return generate(self, ids, max_new_tokens, temperature, **options)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder. It has a config.json only once it is whole."""
@@ -173,21 +185,13 @@ class Decoder(nn.Module):
     def _output_weight(self) -> Tensor:
         return self.embedding if self.head is None else self.head
 
-    def _step(self, cache: Cache, ids: Tensor) -> Tensor:
-        return self._last_logits(ids, cache.next_pass(1))
-
-    @torch.no_grad()
-    def _last_logits(self, ids: Tensor, past: Past, trim: bool = False) -> Tensor:
-        return functional.linear(self._hidden(ids, None, past, trim)[:, -1], self._output_weight)
-
-    def _hidden(self, ids: Tensor, mask: Tensor | None, past: Past | None = None, trim: bool = False) -> Tensor:
+    def _hidden(self, ids: Tensor, mask: Tensor | None, step: Step | None = None) -> Tensor:
+        """Of every token or, in a step, of each sequence's last."""
         if ids.ndim != 2:
             raise ValueError(f"ids has shape {list(ids.shape)}; give [batch, length].")
-        rotation, layers = past or (Rotation.at(torch.arange(ids.shape[1], device=ids.device), self.config), None)
-        x = functional.embedding(ids, self.embedding)
-        if self.config.embedding_scale != 1:
-            x = x * self.config.embedding_scale
+        positions = Positions(step.positions if step else torch.arange(ids.shape[1], device=ids.device))
+        x = multiply(functional.embedding(ids, self.embedding), self.config.embedding_scale)
         for layer, block in enumerate(self.blocks):
-            x = block(x, ids, mask, rotation, layers[layer] if layers else None, trim and layer == len(self.blocks) - 1)
-        x = self.norm(x)
-        return x if self.config.logit_divisor == 1 else x / self.config.logit_divisor
+            trim = step if step and step.trim and layer == len(self.blocks) - 1 else None
+            x = block(x, ids, mask, positions, step.states[layer] if step else None, trim)
+        return multiply(self.norm(step.keep_last(x) if step else x), 1 / self.config.logit_divisor)

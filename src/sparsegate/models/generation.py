@@ -1,37 +1,127 @@
-"""Continuing sequences of token ids. `replies` does the same for text."""
+"""Generating on a model's own engine: ids, one reply as a stream, a batch of them, or a conversation."""
 
-import time
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Unpack
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from sparsegate.models.batches import Batch
+from sparsegate.models.engine import Engine, Logprobs, Request, Sampling, SamplingOptions, Speed
+from sparsegate.models.engine.request import FinishReason
 from sparsegate.models.interface import LanguageModel
-from sparsegate.models.sampling import Sampling, SamplingOptions
+from sparsegate.models.running import tokenizer_of
+from sparsegate.models.tokenizer import Messages, Tokenizer
+
+_CHANNEL = re.compile(r"<\|channel\|>(\w*).*?(?:<\|message\|>(.*?))?(?:<\|end\|>|\Z)", re.DOTALL)
 
 
-@dataclass
-class Speed:
-    """The tokens that the model read and the time that it took, sampling included, over all sequences of a batch.
+class Replies(Iterator[dict[int, str]]):
+    """Replies to a batch of prompts. Each step maps the number of each unfinished prompt to its new text.
 
-    Prefill reads the prompts, less what was cached, and gives each its first token. Decoding gives the others.
+    A token gives "" while its text is unsettled: inside a character, or in what may become a stop string. The model
+    runs only while a step is awaited.
     """
 
-    prefill_tokens: int = 0
-    prefill_seconds: float = 0.0
-    decode_tokens: int = 0
-    decode_seconds: float = 0.0
+    def __init__(
+        self, model: LanguageModel, prompts: Sequence[list[int]], count: int, sampling: Sampling, **options: Any
+    ) -> None:
+        self.requests: list[Request] = []
+        self._model, self._engine, self._given = model, Engine.of(model), 0
+        self._abort = weakref.finalize(self, _abort, self._engine, self.requests)
+        self._abort.atexit = False
+        repeats = Counter[tuple[int, ...]]()
+        for prompt in map(tuple, prompts):
+            self.requests.append(
+                self._engine.add(prompt, count, sampling, repeat=repeats[prompt], paused=True, **options)
+            )
+            repeats[prompt] += 1
+
+    def __next__(self) -> dict[int, str]:
+        step = self._given
+        self._run_until(step + 1)
+        outputs = {
+            row: request.outputs[step] for row, request in enumerate(self.requests) if len(request.outputs) > step
+        }
+        pieces = {row: output.text for row, output in outputs.items() if output.text or output.token is not None}
+        if not pieces:
+            raise StopIteration
+        self._given += 1
+        return pieces
 
     @property
-    def prefill_tokens_per_second(self) -> float | None:
-        return self.prefill_tokens / self.prefill_seconds if self.prefill_seconds else None
+    def texts(self) -> list[str]:
+        """Each reply so far."""
+        return [request.text for request in self.requests]
 
     @property
-    def decode_tokens_per_second(self) -> float | None:
-        return self.decode_tokens / self.decode_seconds if self.decode_seconds else None
+    def ids(self) -> list[list[int]]:
+        return [request.ids for request in self.requests]
+
+    @property
+    def finish_reasons(self) -> list[FinishReason | None]:
+        return [request.finish_reason for request in self.requests]
+
+    @property
+    def speed(self) -> Speed:
+        """Over the whole batch."""
+        return Speed(*map(sum, zip(*(astuple(request.speed) for request in self.requests), strict=True)))
+
+    def finish(self) -> list[str]:
+        """Generate the rest, and return the whole replies."""
+        for _ in self:
+            pass
+        return self.texts
+
+    def close(self) -> None:
+        """Stop here, and let go of the state."""
+        self._abort()
+
+    def _run_until(self, count: int) -> None:
+        requests = self.requests
+        self._engine.run(requests, lambda: all(len(each.outputs) >= count or each.finish_reason for each in requests))
+        for request in requests:
+            if request.error:
+                raise request.error
+
+
+def _abort(engine: Engine, requests: list[Request]) -> None:
+    engine.abort(*requests)
+
+
+class Reply(Iterator[str]):
+    """The reply to one prompt, as the text of each new token."""
+
+    def __init__(self, replies: Replies) -> None:
+        self._replies, self._request, self.close = replies, replies.requests[0], replies.close
+        self.speed = self._request.speed
+
+    def __next__(self) -> str:
+        return next(self._replies)[0]
+
+    @property
+    def text(self) -> str:
+        """The reply so far."""
+        return self._request.text
+
+    @property
+    def ids(self) -> list[int]:
+        return self._request.ids
+
+    @property
+    def logprobs(self) -> list[Logprobs]:
+        return self._request.logprobs
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self._request.finish_reason
+
+    def finish(self) -> str:
+        """Generate the rest, and return the whole reply."""
+        return self._replies.finish()[0]
 
 
 def generate(
@@ -41,53 +131,136 @@ def generate(
     temperature: float = 0.0,
     **options: Unpack[SamplingOptions],
 ) -> Tensor:
-    """Continue ids [B, L] to [B, L + max_new_tokens], past any end token. The other arguments are `Sampling`'s."""
+    """Continue ids [B, L] to [B, L + max_new_tokens], past any end token, but not past the model's context."""
     if ids.ndim != 2 or not ids.numel():
         raise ValueError(f"The prompt has shape {tuple(ids.shape)}; give ids [batch, length] with at least one token.")
-    sampling = Sampling(temperature, **options)
-    steps = continuation(Batch.of(model, len(ids)), ids.tolist(), max_new_tokens, sampling, (), Speed())
-    new = [[tokens[row] for row in range(len(ids))] for tokens in steps]
-    return torch.cat([ids, ids.new_tensor(new).view(max_new_tokens, len(ids)).T], dim=1)
+    if options.get("stop"):
+        raise ValueError("Stop strings would leave rows of several lengths; use stream_batch.")
+    sampling = _sampling(model, temperature, options | {"stop": ()})
+    replies = Replies(model, ids.tolist(), max_new_tokens, sampling, end_ids=())
+    replies.finish()
+    return torch.cat([ids, ids.new_tensor(replies.ids)], dim=1)
 
 
-def continuation(
-    batch: Batch, prompts: Sequence[list[int]], count: int, sampling: Sampling, end_ids: Collection[int], speed: Speed
-) -> Iterator[dict[int, int]]:
-    """Check a request at once. Then give, up to `count` times, the next token of each prompt that has not ended."""
-    limit, longest = batch.model.max_length, max(map(len, prompts))
-    if not all(prompts):
-        raise ValueError("A prompt is empty; give at least one token.")
-    if longest > limit:
-        raise ValueError(f"The prompt has {longest} tokens, but the model reads {limit}; shorten it.")
-    if count < 0:
-        raise ValueError(f"max_new_tokens={count} is negative; choose 0 or more.")
-    batch.reserve(min(longest + count, limit))
-    randoms = sampling.randoms(prompts)
+def stream_batch(
+    model: LanguageModel,
+    prompts: Sequence[str | Sequence[int]],
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    *,
+    chat: bool | None = None,
+    system: str | None = None,
+    **options: Unpack[SamplingOptions],
+) -> Replies:
+    """Reply to prompts of any lengths at once. Each gets the reply that it would get alone, up to its own end token.
 
-    def steps() -> Iterator[dict[int, int]]:
-        windows = {row: list(prompt) for row, prompt in enumerate(prompts)}
-        tokens: dict[int, int] = {}
-        for _ in range(count):
-            start = time.perf_counter()
-            read = len(tokens) or batch.unread(windows)
-            decoding = bool(tokens) and max(map(len, windows.values())) <= limit
-            if decoding:
-                logits = batch.advance(tokens)
-            else:  # positions past the trained length give noise, so such a sequence starts again from its later half
-                windows = {row: ids[len(ids) // 2 :] if len(ids) > limit else ids for row, ids in windows.items()}
-                logits = batch.begin(windows)
-            chosen = sampling.choose(logits, [randoms[row] for row in batch.rows])
-            seconds = time.perf_counter() - start
-            if tokens:
-                speed.decode_tokens, speed.decode_seconds = speed.decode_tokens + read, speed.decode_seconds + seconds
-            else:
-                speed.prefill_tokens, speed.prefill_seconds = read, seconds
-            tokens = {row: token for row, token in zip(batch.rows, chosen, strict=True) if token not in end_ids}
-            if not tokens:
-                return
-            windows = {row: windows[row] for row in tokens}
-            for row, token in tokens.items():
-                windows[row].append(token)
-            yield tokens
+    Args:
+        prompts: texts, or token ids that are read as they are.
+        chat: treat a text as a user's message. By default, do so if the model has a chat template or with `system`.
+        system: the system message.
+        options: those of `Sampling`. The model's generation config gives the others.
+    """
+    if isinstance(prompts, str) or not len(prompts):
+        raise ValueError(f"prompts={prompts!r:.60} is not a list of prompts; give one or more, or call stream_text.")
+    tokenizer, chat = tokenizer_of(model), is_chat(model, chat, system)
 
-    return steps()
+    def encode(prompt: str) -> list[int]:
+        if chat:
+            return _encode_chat(tokenizer, [*_opening(system), {"role": "user", "content": prompt}])
+        return tokenizer.encode(_checked(prompt), add_special_tokens=True) or list(tokenizer.end_ids[:1])
+
+    ids = [encode(prompt) if isinstance(prompt, str) else list(map(int, prompt)) for prompt in prompts]
+    return Replies(model, ids, max_new_tokens, _sampling(model, temperature, options), continues_text=not chat)
+
+
+def stream_text(
+    model: LanguageModel,
+    prompt: str,
+    max_new_tokens: int = 64,
+    temperature: float = 0.0,
+    *,
+    chat: bool | None = None,
+    system: str | None = None,
+    **options: Unpack[SamplingOptions],
+) -> Reply:
+    """Reply to one prompt, with the options of `stream_batch`."""
+    return Reply(stream_batch(model, [prompt], max_new_tokens, temperature, chat=chat, system=system, **options))
+
+
+class Chat:
+    """A conversation, with the arguments of `stream_batch`. A turn reads only what the engine has not cached."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        max_new_tokens: int = 512,
+        temperature: float = 0.0,
+        *,
+        system: str | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> None:
+        self.max_new_tokens, self.sampling = max_new_tokens, _sampling(model, temperature, options)
+        self._model, self._tokenizer, self._messages = model, tokenizer_of(model), _opening(system)
+        self._reply: Reply | None = None
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the conversation, with as much of the latest reply as has been generated. It can be set."""
+        return [*map(dict, self._messages), *([] if self._reply is None else [_as_message(self._reply.text)])]
+
+    @messages.setter
+    def messages(self, messages: Messages) -> None:
+        if self._reply is not None:
+            self._reply.close()
+        self._messages, self._reply = list(map(dict, messages)), None
+
+    def send(self, message: str) -> Reply:
+        """Add a user's message, and stream the reply. That ends the reply before. A refused message is not added."""
+        messages = [*self.messages, {"role": "user", "content": message}]
+        ids, limit = _encode_chat(self._tokenizer, messages), self._model.max_length
+        if len(ids) >= limit:
+            raise ValueError(
+                f"With this message the chat has {len(ids)} tokens, but the model reads {limit}; "
+                "shorten it, or start a new chat."
+            )
+        reply = Reply(Replies(self._model, [ids], self.max_new_tokens, self.sampling, continues_text=False))
+        self.messages = messages
+        self._reply = reply
+        return reply
+
+
+def is_chat(model: LanguageModel, chat: bool | None, system: str | None) -> bool:
+    """Resolve the `chat` option."""
+    if chat is None:
+        return tokenizer_of(model).chat_template is not None or system is not None
+    if system is not None and not chat:
+        raise ValueError("A system message is part of a chat; leave it out, or turn chat on.")
+    return chat
+
+
+def _sampling(model: LanguageModel, temperature: float, options: SamplingOptions) -> Sampling:
+    return Sampling.of(model.tokenizer.sampling if model.tokenizer else {}, temperature, **options)
+
+
+def _opening(system: str | None) -> list[dict[str, Any]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _as_message(reply: str) -> dict[str, Any]:
+    """gpt-oss writes its reasoning and its answer in channels, which its template takes as separate fields."""
+    if not reply.startswith("<|channel|>"):
+        return {"role": "assistant", "content": reply}
+    channels = _CHANNEL.findall(reply)
+    thinking = "".join(text for name, text in channels if name == "analysis")
+    content = "".join(text for name, text in channels if name != "analysis")
+    return {"role": "assistant", "content": content, **({"thinking": thinking} if thinking else {})}
+
+
+def _encode_chat(tokenizer: Tokenizer, messages: Messages) -> list[int]:
+    return tokenizer.encode(_checked(tokenizer.render_chat(messages, add_generation_prompt=True)))
+
+
+def _checked(text: str) -> str:
+    if found := re.search(r".{0,20}[\ud800-\udfff].{0,20}", text):
+        raise ValueError(f"The prompt holds bytes that are not text, at {found[0]!a}; give it in UTF-8.")
+    return text

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 
@@ -13,13 +13,21 @@ IGNORE = -100
 
 
 class LanguageModel(Protocol):
-    """A `torch.nn.Module` that predicts the next token: our decoder, or a wrapped transformers model."""
+    """A `torch.nn.Module` that predicts the next token: our decoder, or a wrapped transformers model.
+
+    To generate, any but our decoder also needs `next_logits(ids [B, L], cache) -> (logits [B, V], cache)`, which reads
+    ids that follow those in its own cache, or in None.
+    """
 
     tokenizer: Tokenizer | None
 
     @property
     def max_length(self) -> int:
         """The longest sequence that the model was made for."""
+
+    @property
+    def vocab_size(self) -> int:
+        """How many ids it can read."""
 
     def __call__(self, ids: Tensor) -> Tensor:
         """Map ids [B, L] to logits [B, L, V]."""
@@ -33,11 +41,8 @@ class LanguageModel(Protocol):
             mask: [B, L], True for real tokens. Padding is on the right.
         """
 
-    def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        """Read ids [B, L] that follow those in `cache`; return the last position's logits [B, V] and the cache."""
-
     def generate(self, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0) -> Tensor:
-        """Continue ids [B, L] to [B, L + max_new_tokens]. `models.generate` does it on top of `next_logits`."""
+        """Continue ids [B, L] to [B, L + max_new_tokens]."""
 
     def save(self, folder: Path) -> None:
         """Write the files that `sparsegate.load` reads, the tokenizer's among them, into a new or empty folder."""

@@ -9,4 +9,4 @@ class RMSNorm(nn.RMSNorm):
     eps: float
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.weight.to(x.dtype), self.eps)
+        return functional.rms_norm(x, self.weight, self.eps)

@@ -1,7 +1,9 @@
 """Where and how a model runs: its device, its mode and its tokenizer."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -9,6 +11,8 @@ from torch import nn
 from sparsegate.machine.threads import fit_to_quota
 from sparsegate.models.interface import LanguageModel
 from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
+
+_MODE_LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -46,14 +50,14 @@ def tokenizer_of(model: LanguageModel) -> Tokenizer:
 
 @contextmanager
 def inference(model: LanguageModel) -> Iterator[None]:
-    """Run without gradients and in eval mode, where routing is causal."""
+    """Run without gradients and in eval mode, where routing is causal. Threads take turns, as the mode is shared."""
     module = module_of(model)
-    was_training = module.training
-    if was_training:
-        module.eval()
-    try:
-        with torch.no_grad():
+    with _MODE_LOCKS.setdefault(module, threading.RLock()), torch.no_grad():
+        training = [each for each in module.modules() if each.training]
+        try:
+            if training:
+                module.eval()
             yield
-    finally:
-        if was_training:
-            module.train()
+        finally:
+            for each in training:
+                each.training = True

@@ -18,7 +18,7 @@ from sparsegate.parallel.placing import check_initializable, in_order_of_buildin
 from sparsegate.parallel.replicas import Replicas
 
 _ATTRIBUTE = "_sparsegate_sharding"
-_LANGUAGE_MODEL_METHODS = ("loss", "next_logits")  # FSDP2 would gather weights for `forward` only
+_LANGUAGE_MODEL_METHODS = ("loss", "step", "next_logits")  # FSDP2 would gather weights for `forward` only
 
 
 class Sharding:

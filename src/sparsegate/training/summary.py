@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, cast
 
-from torch import Tensor, nn
+import torch
 
 from sparsegate import functional
 from sparsegate.data import Corpus
 from sparsegate.layers.shards import is_sharded
-from sparsegate.models import LanguageModel, stream_text
+from sparsegate.models import LanguageModel, generate
 from sparsegate.models.running import device_of, tokenizer_of
 from sparsegate.parallel.world import World
 from sparsegate.training.metrics import final_mean, read_records
@@ -58,9 +57,14 @@ def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus,
         )
         # The wordiest, so that the sample does not start inside a table of numbers.
         prompt = max(map(tokenizer_of(model).decode, openings), key=lambda text: sum(map(str.isalpha, text)))
-        with step.autocast():
-            pieces = stream_text(model, prompt, _SAMPLE_TOKENS, 0.8, top_p=0.95, seed=settings.seed, chat=False)
-            return prompt + "".join(pieces)
+        tokenizer = tokenizer_of(model)
+        ids = tokenizer.encode(prompt, add_special_tokens=True)[: model.max_length - 1] or list(tokenizer.end_ids[:1])
+        count = min(_SAMPLE_TOKENS, model.max_length - len(ids))
+        with step.autocast():  # past any end token, so that the ranks of a sharded model stop together
+            given = torch.tensor([ids], device=device_of(model))
+            reply = generate(model, given, count, 0.8, top_p=0.95, seed=settings.seed)[0, len(ids) :].tolist()
+        text = tokenizer.decode([*ids, *takewhile(lambda token: token not in tokenizer.end_ids, reply)])
+        return prompt + text[len(tokenizer.decode(ids)) :]
 
     def report() -> RunResult:
         from sparsegate.training.plots import plot_run  # Matplotlib takes a second to import
@@ -84,7 +88,7 @@ def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus,
         )
 
     needs_all_ranks = any(map(is_sharded, step.model.parameters()))
-    text = sample(cast(LanguageModel, _SyncedModel(step.model, world))) if needs_all_ranks else None
+    text = sample(step.model) if needs_all_ranks else None
     with world.without_timeout():
         return world.on_main(report)
 
@@ -93,15 +97,3 @@ def _opening(row: list[int]) -> list[int]:
     """Return a conversation up to its first reply, or the first words of a text."""
     prompt = list(takewhile(lambda token: token < 0, row))
     return [max(token, ~token) for token in (prompt if len(prompt) > 1 else row[:8])]
-
-
-class _SyncedModel(nn.Module):
-    """A sharded model for all ranks to generate with. All take the main rank's logits, so that they stop together."""
-
-    def __init__(self, model: LanguageModel, world: World) -> None:
-        super().__init__()
-        self.model, self.tokenizer, self.max_length, self._world = model, model.tokenizer, model.max_length, world
-
-    def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
-        logits, cache = self.model.next_logits(ids, cache)
-        return self._world.on_main(logits.cpu).to(ids.device), cache

@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 
+import numba
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 from numba.core import caching
 from torch.utils.data import DataLoader
 
-from sparsegate.kernels.cpu import isa, memory, pairs
+from sparsegate.kernels.cpu import graph, isa, memory, pairs
+from sparsegate.kernels.cpu.runtime import Kernel
 from tests.functional import cases, oracle
 
 
@@ -85,3 +87,23 @@ def test_a_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
     monkeypatch.setattr(pairs.sort, "_compiled", {})
     cases.check(*cases.make(), backend="cpu")
     assert isinstance(pairs.sort.compiled(isa.widest())._cache, caching.NullCache)
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc", "sha256"])
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[: len(data) // 2].ljust(len(data), b"\0")])
+def test_a_damaged_kernel_cache_is_rebuilt(monkeypatch, tmp_path, suffix, damage):
+    def compiled():
+        return Kernel(graph._replay.function).compiled(isa.widest())
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    compiled()
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(damage(file.read_bytes()))
+    assert [compiled().cache_hits for _ in range(2)] == [0, 1]
+
+
+def test_a_launch_names_an_argument_that_is_missing_or_unknown():
+    with pytest.raises(TypeError, match="'choices'"):
+        pairs.sort.launch(isa.widest(), 1, tokens=1)
+    with pytest.raises(TypeError, match="'token'"):
+        pairs.sort.launch(isa.widest(), 1, token=1)

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from sparsegate import functional
 from sparsegate.functional.routing import fused_logits, fused_top_k
 from sparsegate.kernels.cpu import isa
-from tests.functional.test_attention import CPU, assert_near, check_packed, heads, oracle
+from tests.functional.test_attention import assert_near, check_packed, oracle, paged, sequence
 
 
 @pytest.fixture(params=[isa.AVX512, isa.AVX2, isa.NEON], ids=lambda each: each.name, autouse=True)
@@ -16,13 +15,9 @@ def _width(request, monkeypatch):
 
 @pytest.mark.parametrize(("group", "width"), [(2, 64), (3, 6), (7, 80)])
 def test_a_prompt_and_then_a_step_attend_as_the_oracle(group, width):
-    queries, keys, values = tensors = heads(1, 531, 1, group, width)
-    cache = functional.attention_cache(1, 1, 531, width, torch.float16, CPU).fill_(torch.nan)
-    got = [
-        functional.attention(*(each[:, start:stop] for each in tensors), 0.2, cache, torch.tensor([start]))[0]
-        for start, stop in ((0, 530), (530, 531))
-    ]
-    assert_near(torch.cat(got), oracle(queries[0], keys[0].half(), values[0].half(), 0.2))
+    queries, keys, values = sequence(531, 1, group, width)
+    whole = queries, keys.half().float(), values.half().float()
+    assert_near(paged([whole], [[530], [1]], 0.2, narrow=True)[0], oracle(*whole, 0.2))
 
 
 @pytest.mark.parametrize(("group", "width"), [(1, 256), (3, 6), (7, 80)])

@@ -3,7 +3,7 @@
 import time
 import timeit
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -11,16 +11,16 @@ import torch
 from sparsegate.kernels.cpu import isa, memory
 from sparsegate.kernels.cpu.emit import CACHE_LINE, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
-from sparsegate.kernels.cpu.runtime import Kernel, Variant, claim, emitted
+from sparsegate.kernels.cpu.runtime import Kernel, Pointer, Variant, claim, emitted
 
 CHAINS = 12  # independent sums, enough to hide the latency of an instruction
 STREAMS = 4
 
 
-class Job(NamedTuple):
+class Arguments(NamedTuple):
     next_thread: int
     cpu: Variant
-    address: int
+    address: Pointer
     size: int
 
 
@@ -46,20 +46,20 @@ def _read(code: Code, address: Int, size: Int) -> None:
 
 
 @Kernel
-def multiply(pointer: Sequence[Job]) -> None:
+def multiply(pointer: Sequence[Arguments]) -> None:
     _multiply(pointer[0].cpu, pointer[0].address + claim(pointer, 0) * 4096, pointer[0].size)
 
 
 @Kernel
-def read(pointer: Sequence[Job]) -> None:
+def read(pointer: Sequence[Arguments]) -> None:
     _read(pointer[0].cpu, pointer[0].address + claim(pointer, 0) * pointer[0].size, pointer[0].size)
 
 
 def _best_seconds(kernel: Kernel, target: isa.Isa, buffer: torch.Tensor, size: int) -> float:
-    job = 0, 0, buffer.data_ptr(), size
+    launch = partial(kernel.launch, target, torch.get_num_threads(), address=buffer, size=size)
     deadline, times = time.perf_counter() + 2, []  # a scheduler can take a second to spread new threads
     while time.perf_counter() < deadline:
-        times.append(timeit.timeit(lambda: kernel.run(target, job, torch.get_num_threads()), number=1))
+        times.append(timeit.timeit(launch, number=1))
     return min(times)
 
 

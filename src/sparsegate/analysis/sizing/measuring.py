@@ -15,7 +15,7 @@ from sparsegate.checkpoints.precision import is_matrix
 from sparsegate.kernels.backends import choose_backend
 from sparsegate.kernels.quantization import BITS
 from sparsegate.layers import MoEConfig
-from sparsegate.models import Decoder, DecoderConfig
+from sparsegate.models import Decoder, DecoderConfig, Engine, Sampling
 from sparsegate.models.memory import free_memory, gibibytes
 
 _PROBE_BYTES = 512 << 20  # more than a processor's cache holds
@@ -55,8 +55,8 @@ def _achieved(kind: str) -> Achieved:
         steps = narrow.stepper(1), wide.stepper(1)
         rounds = [[timeit.timeit(step, number=_STEPS) / _STEPS for step in steps] for _ in range(_ROUNDS)]
         batches = {batch: statistics.median(timeit.repeat(wide.stepper(batch), number=1)) for batch in _BATCHES}
-        prompt = torch.randint(_VOCAB, (1, _PROMPT))
-        prefill = min(timeit.repeat(lambda: wide.model.next_logits(prompt), number=1, repeat=3))
+        prompts = iter(torch.randint(_VOCAB, (3, 1, _PROMPT)))
+        prefill = min(timeit.repeat(lambda: wide.model.generate(next(prompts), 1), number=1, repeat=3))
     narrow_time, wide_time = map(statistics.median, zip(*rounds, strict=True))
     ratio, layers = narrow.step_bytes(1) / wide.step_bytes(1), wide.outline.layers
     layer = (narrow_time - ratio * wide_time) / (narrow.outline.layers - ratio * layers)
@@ -95,21 +95,18 @@ class _Probe:
         return sum(each.nbytes * (share if ".experts." in name else 1) for name, each in self.weights.items())
 
     def stepper(self, batch: int) -> Callable[[], object]:
-        """A call that decodes one more token of each sequence, once the kernels are loaded and the step is recorded."""
-        held = self.model.new_cache(batch)
-        held.reserve(_PROMPT)
-
-        def step() -> object:
-            return self.model.next_logits(torch.randint(_VOCAB, (batch, 1)), held)
-
-        timeit.timeit(step, number=3)
-        return step
+        """A call that decodes one more token of each sequence, once the kernels are loaded and the step is captured."""
+        engine = Engine(self.model)
+        for token in range(batch):
+            engine.add([token], _PROMPT, Sampling(temperature=1, seed=0))
+        timeit.timeit(engine.step, number=3)
+        return engine.step
 
 
 def _config(width: int, layers: int) -> DecoderConfig:
     return DecoderConfig(
         vocab_size=_VOCAB,
-        max_length=_PROMPT,
+        max_length=2 * _PROMPT,
         d_model=width,
         num_layers=layers,
         num_heads=width // 64,

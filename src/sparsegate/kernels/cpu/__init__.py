@@ -13,6 +13,5 @@ From the bottom up:
     pairs       sorting pairs by expert, and summing them by token
     groups      the backend's five steps, on tensors; `memory` recycles their large results
     attention   over a cache of keys and values; `rowwise`, the rest of a decoder's layer
-    recording   replays a pass's jobs without Python; `stand_ins` make jobs of torch's operations between them
-    plans       records a small call that recurs, and replays it on other tensors
+    graph       captures launches, and replays them without Python
 """

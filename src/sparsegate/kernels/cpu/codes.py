@@ -1,5 +1,6 @@
 """Rows into and out of the rotated groups of `quantization`."""
 
+from array import array
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,9 @@ from sparsegate.kernels.cpu import memory
 from sparsegate.kernels.cpu.emit import CACHE_LINE, FORMATS, Code, Variable
 from sparsegate.kernels.cpu.integers import load_scale
 from sparsegate.kernels.cpu.lanes import I8, ROUNDING, Int, Lanes
-from sparsegate.kernels.cpu.matrix import BY_ROW, CODES4, CODES8, ENCODED, ENCODED_BYTES, Matrix, code_bytes
+from sparsegate.kernels.cpu.matrix import CODES4, CODES8, ENCODED, ENCODED_BYTES, Matrix, code_bytes
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
-from sparsegate.kernels.cpu.runtime import Variant, address_of, emitted_kernel, fault_flag
+from sparsegate.kernels.cpu.runtime import Pointer, Variant, emitted_kernel, fault_flag
 from sparsegate.kernels.cpu.tensors import contiguous, packed
 from sparsegate.kernels.quantization import GROUP, shape_of, sign
 
@@ -29,7 +30,8 @@ class Encode(NamedTuple):
     cpu: Variant
     rows: int
     width: int
-    live: int  # the address of the count of rows that hold anything, or 0 for all
+    offsets: Pointer  # if given, `offsets[experts]` counts the rows that hold anything
+    experts: int
     x: Matrix
     out: Matrix
 
@@ -39,9 +41,9 @@ class Lookup(NamedTuple):
     cpu: Variant
     rows: int
     width: int
-    ids: int  # the address of each row's line of the table, or 0 for all of them in order
+    ids: Pointer  # each row's line of the table, unless it is all of them in order
     lines: int
-    fault: int  # the address of a flag, set by an id past the table
+    fault: Pointer  # set by an id past the table
     table: Matrix
     out: Matrix
 
@@ -66,19 +68,19 @@ def _hadamard(code: Code, vectors: list[Lanes]) -> list[Lanes]:
 
 
 @emitted_kernel
-def _encode(code: Code, job: Encode) -> None:
-    width, live = code.integer(job.width), Variable(code.integer(job.rows))
-    with code.when(job.live):
-        live.value = code.load_integer(code.integer(job.live))
-    for row in claimed_rows(code, job._replace(rows=live.value)):  # type: ignore[arg-type]
+def _encode(code: Code, args: Encode) -> None:
+    width, live = code.integer(args.width), Variable(code.integer(args.rows))
+    with code.when(args.offsets):
+        live.value = code.load_integer(args.offsets + args.experts * 8)
+    for row in claimed_rows(code, args._replace(rows=live.value)):  # type: ignore[arg-type]
         for start in code.range(width, GROUP):
             columns = [start + offset for offset in range(0, GROUP, code.lanes)]
             loaded = [
-                code.first(width - column, get(code, job.x, row, column.at_most(width - code.lanes), None), 0)
+                code.first(width - column, get(code, args.x, row, column.at_most(width - code.lanes), None), 0)
                 for column in columns
             ]
             for offset in range(0, 4 * GROUP, CACHE_LINE):
-                code.prefetch(row * job.x.stride + job.x.address + start * code.size(job.x.format) + offset + _LEAD)
+                code.prefetch(row * args.x.stride + args.x.address + start * code.size(args.x.format) + offset + _LEAD)
             rotated = _hadamard(code, _signed(code, loaded))
             largest = magnitude = code.zeros
             for each in rotated:
@@ -87,7 +89,7 @@ def _encode(code: Code, job: Encode) -> None:
                 magnitude = magnitude + magnitude.swap(span) if span < code.lanes else magnitude
             scale = (largest.max() * (1 / _MOST_OF_TWO)).maximum(magnitude.max() * (1 / _MOST_OF_64))  # NaN stays
             inverse, total = scale.splat(1) / scale.clamp(min=1e-30), code.zeros
-            group = row * job.out.stride + job.out.address + start // GROUP * ENCODED_BYTES
+            group = row * args.out.stride + args.out.address + start // GROUP * ENCODED_BYTES
             for i, each in enumerate(rotated):
                 rounded = each * inverse + ROUNDING
                 total += rounded - ROUNDING
@@ -113,40 +115,38 @@ def _decode_group(code: Code, group: Int, format: int) -> list[Lanes]:
 
 
 @emitted_kernel
-def _lookup(code: Code, job: Lookup) -> None:
-    for row in claimed_rows(code, job):
+def _lookup(code: Code, args: Lookup) -> None:
+    for row in claimed_rows(code, args):
         line = Variable(row)
-        with code.when(job.ids):
-            wanted = code.load_integer(row * 8 + job.ids)
-            line.value = (wanted < 0).select(job.lines, wanted)
-            with code.when(line.value > job.lines - 1):
-                code.store_integer(code.integer(job.fault), code.integer(1))
+        with code.when(args.ids):
+            wanted = code.load_integer(row * 8 + args.ids)
+            line.value = (wanted < 0).select(args.lines, wanted)
+            with code.when(line.value > args.lines - 1):
+                code.store_integer(code.integer(args.fault), code.integer(1))
                 line.value = code.integer(0)
-        for format in code.switch(job.table.format, (*FORMATS, CODES8, CODES4)):
+        for format in code.switch(args.table.format, (*FORMATS, CODES8, CODES4)):
             if format in FORMATS:
-                for place in code.vectors(job.width):
-                    put(code, job.out, row, *place, get(code, job.table._replace(format=format), line.value, *place))
+                for place in code.vectors(args.width):
+                    put(code, args.out, row, *place, get(code, args.table._replace(format=format), line.value, *place))
                 continue
-            for start in code.range(job.width, GROUP):
-                group = line.value * job.table.stride + job.table.address + start // GROUP * code_bytes(format)
+            for start in code.range(args.width, GROUP):
+                group = line.value * args.table.stride + args.table.address + start // GROUP * code_bytes(format)
                 for i, each in enumerate(_decode_group(code, group, format)):
-                    with code.when(start + i * code.lanes < job.width):
-                        put(code, job.out, row, start + i * code.lanes, None, each)
+                    with code.when(start + i * code.lanes < args.width):
+                        put(code, args.out, row, start + i * code.lanes, None, each)
 
 
-def encode(x: Tensor, live: int) -> tuple[Tensor, Matrix]:
-    """Rotate contiguous x [R, D] and round it to bytes. Gives the result, and it as an operand."""
-    rows, width = x.shape
-    out = memory.empty((rows, -(-width // GROUP) * ENCODED_BYTES), torch.int8)
-    matrix = Matrix(out.data_ptr(), ENCODED, out.shape[1], 0, 0, BY_ROW)
-    launch(_encode, rows, width, live, *packed(x), *matrix)
-    return out, matrix
+def encode(x: Tensor, offsets: "array[int] | None") -> Matrix:
+    """Rotate contiguous x [R, D] and round it to bytes: all rows, or the live ones of a sort's `offsets` [E + 2]."""
+    out = packed(memory.empty((len(x), -(-x.shape[1] // GROUP) * ENCODED_BYTES), torch.int8))._replace(format=ENCODED)
+    launch(_encode, x, offsets=offsets, experts=len(offsets or ()) - 2, x=packed(x), out=out)
+    return out
 
 
 def decode(stack: Tensor, dtype: torch.dtype) -> Tensor:
     """The numbers that quantised weights stand for."""
     stack, out = contiguous(stack), memory.empty(shape_of(stack), dtype)
-    launch(_lookup, out.shape[:-1].numel(), out.shape[-1], 0, 0, 0, *packed(stack), *packed(out))
+    launch(_lookup, out, ids=None, lines=0, fault=None, table=packed(stack), out=packed(out))
     return out
 
 
@@ -155,7 +155,7 @@ def lookup(ids: Tensor, table: Tensor) -> Tensor:
     ids, table, fault = contiguous(ids, torch.int64), contiguous(table), fault_flag()
     lines, width = shape_of(table)
     out = memory.empty((*ids.shape, width), torch.float32)
-    launch(_lookup, ids.numel(), width, ids.data_ptr(), lines, address_of(fault), *packed(table), *packed(out))
+    launch(_lookup, out, ids=ids, lines=lines, fault=fault, table=packed(table), out=packed(out))
     if fault[0]:
         bad = ids[(ids < 0) | (ids >= lines)][0].item()
         raise IndexError(f"the id {bad} is not in the vocabulary; use 0 to {lines - 1}.")

@@ -56,7 +56,7 @@ _BFLOAT = _BFloat()
 class Code:
     """The function being generated."""
 
-    counter: ir.Value  # points to the first integer of the job, in an `emitted_kernel`
+    arguments: ir.Value  # points to the first of a kernel's, where the function is given that pointer
 
     def __init__(self, builder: ir.IRBuilder, isa: Isa, activation: Activation) -> None:
         self.builder, self.isa, self.activation = builder, isa, activation
@@ -92,7 +92,7 @@ class Code:
         head, body, done = (builder.append_basic_block(name) for name in ("claim", "claimed", "done"))
         builder.branch(head)
         builder.position_at_end(head)
-        start = Int(builder, builder.atomic_rmw("add", self.counter, I64(step), "monotonic"))
+        start = Int(builder, builder.atomic_rmw("add", self.arguments, I64(step), "monotonic"))
         builder.cbranch((start < stop).ir, body, done)
         builder.position_at_end(body)
         yield start
@@ -162,6 +162,16 @@ class Code:
         order = [i // 2 + i % 2 * self.lanes if interleave else i for i in range(2 * self.lanes)]
         return self.zeros.like(self.builder.shuffle_vector(*halves, ir.VectorType(I32, len(order))(order)))
 
+    def load_number(self, address: Int, format: Int | int) -> Lanes:
+        """One number, widened to fp32, in every lane."""
+        result = Variable(self.zeros)
+        for case in self.switch(format, FORMATS):
+            stored = self.builder.load(address.pointer(_ELEMENTS[case]), align=1)
+            if case == BFLOAT16:
+                stored = self.builder.bitcast(self.builder.shl(self.builder.zext(stored, I32), I32(16)), F32)
+            result.value = self._spread(self.builder.fpext(stored, F32) if case == FLOAT16 else stored)
+        return result.value
+
     def load_integer(self, address: Int) -> Int:
         return Int(self.builder, self.builder.load(address.pointer(I64)))
 
@@ -187,7 +197,7 @@ class Code:
         return self._spread(self.builder.sitofp(word(value), F32))
 
     def from_bits(self, value: Int | int) -> Lanes:
-        """The inverse of `float_bits`."""
+        """The number of a `Float` argument."""
         return self._spread(self.builder.bitcast(self.builder.trunc(word(value), I32), F32))
 
     def first(self, count: Int | None, value: Lanes, fill: float) -> Lanes:

@@ -1,30 +1,12 @@
 """The activation and its derivative, applied to a task's sums while they are still in cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from sparsegate.kernels.cpu.emit import FLOAT32, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int, Lanes
-from sparsegate.kernels.cpu.runtime import Kernel, Variant, ceil_div, emitted
-from sparsegate.kernels.cpu.tasks import STRIP
+from sparsegate.kernels.cpu.runtime import Kernel, ceil_div, emitted
+from sparsegate.kernels.cpu.tasks import STRIP, Buffers, Products
 from sparsegate.kernels.cpu.workspace import SUMS_STRIDE
-
-
-class Buffers(NamedTuple):
-    """Addresses of contiguous rows. The forward pass uses `hidden` alone."""
-
-    width: int  # F
-    format: int  # of the next three
-    hidden: int  # [R, F]
-    pre: int  # [R, 2F or F]
-    d_pre: int
-    weights: int  # [R], fp32
-    d_weights: int  # [R, strips], fp32 zeros: a partial sum per strip, which is the same however tasks are cut
-
-
-class Epilogue(NamedTuple):
-    cpu: Variant
-    buffers: Buffers
 
 
 def _places(code: Code, width: Int | int, column: Int, count: Int | None) -> list[tuple[Int, Int | None]]:
@@ -45,51 +27,53 @@ def _load_pre(code: Code, row: Int, format: Int | int, width: Int | int, column:
     return parts
 
 
-def _store_pre(code: Code, row: Int, job: Buffers, column: Int, count: Int | None, parts: list[Lanes]) -> None:
+def _store_pre(code: Code, row: Int, args: Buffers, column: Int, count: Int | None, parts: list[Lanes]) -> None:
     if code.activation.interleaved:
         order = [i // 2 + i % 2 * code.lanes for i in range(2 * code.lanes)]
         parts = [parts[0].shuffle(parts[1], half) for half in (order[: code.lanes], order[code.lanes :])]
-    for part, (at, n) in zip(parts, _places(code, job.width, column, count), strict=True):
-        code.store(row + at * code.size(job.format), part, job.format, n)
+    for part, (at, n) in zip(parts, _places(code, args.width, column, count), strict=True):
+        code.store(row + at * code.size(args.format), part, args.format, n)
 
 
 @emitted
-def _forward(code: Code, job: Buffers, sums: Int, row: Int, rows: Int, column: Int, columns: Int) -> None:
+def _forward(code: Code, args: Buffers, sums: Int, row: Int, rows: Int, column: Int, columns: Int) -> None:
     if code.activation.interleaved:  # the product counted gate and up columns alike
         column, columns = column // 2, columns // 2
-    size = code.size(job.format)
+    size = code.size(args.format)
     for i in code.range(rows):
-        hidden = ((row + i) * job.width + column) * size + job.hidden
+        hidden = ((row + i) * args.width + column) * size + args.hidden
         for j, count in code.vectors(columns):
             value = code.activation.value(*_load_pre(code, sums + i * SUMS_STRIDE, FLOAT32, columns, j, count))
-            code.store(hidden + j * size, value, job.format, count)
+            code.store(hidden + j * size, value, args.format, count)
 
 
 @emitted
-def _backward(code: Code, job: Buffers, sums: Int, row: Int, rows: Int, column: Int, columns: Int, strips: Int) -> None:
-    size = code.size(job.format)
+def _backward(
+    code: Code, args: Buffers, sums: Int, row: Int, rows: Int, column: Int, columns: Int, strips: Int
+) -> None:
+    size = code.size(args.format)
     for i in code.range(rows):
-        hidden, weight = (row + i) * job.width * size, code.broadcast((row + i) * 4 + job.weights)
+        hidden, weight = (row + i) * args.width * size, code.broadcast((row + i) * 4 + args.weights)
         pre = hidden * code.activation.inputs
         for strip in code.range(columns, STRIP):
             d_weight = Variable(code.zeros)
             for j, count in code.vectors((columns - strip).at_most(STRIP)):
                 at, grad = column + strip + j, code.load(sums + i * SUMS_STRIDE + (strip + j) * 4, count=count)
-                inputs = _load_pre(code, pre + job.pre, job.format, job.width, at, count)
+                inputs = _load_pre(code, pre + args.pre, args.format, args.width, at, count)
                 value, slopes = code.activation.value_and_slopes(*inputs)
                 d_weight.value += grad * value
-                code.store(hidden + job.hidden + at * size, value * weight, job.format, count)
-                _store_pre(code, pre + job.d_pre, job, at, count, [grad * weight * slope for slope in slopes])
-            code.add_sum(((row + i) * strips + (column + strip) // STRIP) * 4 + job.d_weights, d_weight.value)
+                code.store(hidden + args.hidden + at * size, value * weight, args.format, count)
+                _store_pre(code, pre + args.d_pre, args, at, count, [grad * weight * slope for slope in slopes])
+            code.add_sum(((row + i) * strips + (column + strip) // STRIP) * 4 + args.d_weights, d_weight.value)
 
 
 @Kernel
-def forward(job: Sequence[Epilogue], sums: int, row: int, rows: int, column: int, columns: int) -> None:
+def forward(args: Sequence[Products], sums: int, row: int, rows: int, column: int, columns: int) -> None:
     """The sums are pre-activations. Writes `hidden`."""
-    _forward(job[0].cpu, job[0].buffers, sums, row, rows, column, columns)
+    _forward(args[0].cpu, args[0].buffers, sums, row, rows, column, columns)
 
 
 @Kernel
-def backward(job: Sequence[Epilogue], sums: int, row: int, rows: int, column: int, columns: int) -> None:
+def backward(args: Sequence[Products], sums: int, row: int, rows: int, column: int, columns: int) -> None:
     """The sums are the gradient of the weighted activation. Writes that activation, `d_pre` and `d_weights`."""
-    _backward(job[0].cpu, job[0].buffers, sums, row, rows, column, columns, ceil_div(job[0].buffers.width, STRIP))
+    _backward(args[0].cpu, args[0].buffers, sums, row, rows, column, columns, ceil_div(args[0].buffers.width, STRIP))

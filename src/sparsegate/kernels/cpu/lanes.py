@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,11 +28,6 @@ def _floating(instruction: str) -> Callable[[Lanes, Lanes | float], Lanes]:
         return self.like(getattr(self.builder, instruction)(self.ir, self.splat(other).ir, flags=["contract"]))
 
     return emit
-
-
-def float_bits(value: float) -> int:
-    """An fp32 number, as an integer that a job can carry."""
-    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def word(value: Int | int) -> ir.Value:
@@ -62,6 +56,9 @@ class Int:
 
     def at_most(self, limit: Int | int) -> Int:
         return (self < limit).select(self, limit)
+
+    def at_least(self, limit: Int | int) -> Int:
+        return (self > limit).select(self, limit)
 
     def pointer(self, kind: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.ir, kind.as_pointer())

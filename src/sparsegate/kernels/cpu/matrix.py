@@ -8,7 +8,7 @@ from numba.core import cgutils
 
 from sparsegate.kernels.cpu.emit import FLOAT32, FORMATS, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
-from sparsegate.kernels.cpu.runtime import Variant, emitted, jit
+from sparsegate.kernels.cpu.runtime import Pointer, Variant, emitted, jit
 from sparsegate.kernels.quantization import GROUP, group_bytes
 
 BY_ROW = -1
@@ -24,15 +24,15 @@ _CODES8_BYTES, _CODES4_BYTES = group_bytes(8), group_bytes(4)
 class Matrix(NamedTuple):
     """A line is contiguous. It is a row of the matrix or, if `transposed`, a column. Strides are in bytes."""
 
-    address: int
+    address: Pointer
     format: int
     stride: int
-    order: int  # the address of each line's number, or 0 where lines are in order
+    order: Pointer  # to each line's number, unless lines are in order
     transposed: int
     expert_stride: int
 
 
-ABSENT = Matrix(0, 0, 0, 0, 0, 0)
+ABSENT = Matrix(None, 0, 0, None, 0, 0)
 
 
 @jit

@@ -7,7 +7,7 @@ from sparsegate.kernels.cpu import workspace
 from sparsegate.kernels.cpu.emit import Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
 from sparsegate.kernels.cpu.matrix import Matrix, clear, convert, plain, skip
-from sparsegate.kernels.cpu.runtime import Kernel, Variant, claim, emitted, read, write
+from sparsegate.kernels.cpu.runtime import Kernel, Pointer, Variant, claim, emitted, read, write
 from sparsegate.kernels.cpu.workspace import RUN, SUMS
 
 
@@ -17,59 +17,59 @@ class Sort(NamedTuple):
     choices: int
     experts: int
     rows: int
-    # The addresses of int64 tables:
-    expert_ids: int  # [T, K]
-    offsets: int  # [E + 2]
-    row_of_pair: int  # [T, K]
-    pair_of_row: int  # [R]
-    token_of_row: int  # [R]
-    fault: int  # [1], set if an id is bad or the rows are too few
+    # Tables of int64:
+    expert_ids: Pointer  # [T, K]
+    offsets: Pointer  # [E + 2]
+    row_of_pair: Pointer  # [T, K]
+    pair_of_row: Pointer  # [R]
+    token_of_row: Pointer  # [R]
+    fault: Pointer  # [1], set if an id is bad or the rows are too few
 
 
 @Kernel
 def sort(pointer: Sequence[Sort]) -> None:
     """A stable counting sort, on one thread. Each id is read once, so no other thread can change one once checked."""
-    job = pointer[0]
-    cpu, cursors = job.cpu, job.offsets + 8
-    clear(cpu, job.offsets, 0, 1, 8 * (job.experts + 2))
-    for pair in range(job.tokens * job.choices):
-        expert = read(cpu, job.expert_ids, pair)
-        if not 0 <= expert <= job.experts:
-            write(cpu, job.fault, 0, 1)
+    args = pointer[0]
+    cpu, cursors = args.cpu, args.offsets + 8
+    clear(cpu, args.offsets, 0, 1, 8 * (args.experts + 2))
+    for pair in range(args.tokens * args.choices):
+        expert = read(cpu, args.expert_ids, pair)
+        if not 0 <= expert <= args.experts:
+            write(cpu, args.fault, 0, 1)
             return
-        write(cpu, job.row_of_pair, pair, expert)
+        write(cpu, args.row_of_pair, pair, expert)
         write(cpu, cursors, expert, read(cpu, cursors, expert) + 1)
     live = 0
-    for expert in range(job.experts):
+    for expert in range(args.experts):
         count = read(cpu, cursors, expert)
         write(cpu, cursors, expert, live)  # it ends at the next expert's first row
         live += count
-    if live > job.rows:
-        write(cpu, job.fault, 0, 1)
+    if live > args.rows:
+        write(cpu, args.fault, 0, 1)
         return
-    for token in range(job.tokens):
-        for pair in range(token * job.choices, (token + 1) * job.choices):
-            expert, row = read(cpu, job.row_of_pair, pair), job.rows
-            if expert < job.experts:
+    for token in range(args.tokens):
+        for pair in range(token * args.choices, (token + 1) * args.choices):
+            expert, row = read(cpu, args.row_of_pair, pair), args.rows
+            if expert < args.experts:
                 row = read(cpu, cursors, expert)
                 write(cpu, cursors, expert, row + 1)
-                write(cpu, job.pair_of_row, row, pair)
-                write(cpu, job.token_of_row, row, token)
-            write(cpu, job.row_of_pair, pair, row)
-    clear(cpu, job.pair_of_row + 8 * live, 0, 1, 8 * (job.rows - live))
+                write(cpu, args.pair_of_row, row, pair)
+                write(cpu, args.token_of_row, row, token)
+            write(cpu, args.row_of_pair, pair, row)
+    clear(cpu, args.pair_of_row + 8 * live, 0, 1, 8 * (args.rows - live))
 
 
 class Combine(NamedTuple):
     next_task: int
     next_thread: int
     cpu: Variant
-    workspaces: int
+    workspaces: Pointer
     tokens: int
     choices: int
     rows: int
     columns: int
-    row_of_pair: int
-    weights: int  # the address of fp32 [T, K], or 0
+    row_of_pair: Pointer
+    weights: Matrix  # [T, K], or absent
     source: Matrix
     out: Matrix
 
@@ -78,10 +78,10 @@ _TASK_TOKENS = 16
 
 
 @emitted
-def _add_row(code: Code, sums: Int, source: Matrix, length: Int, weights: Int, pair: Int, ahead: Int) -> None:
+def _add_row(code: Code, sums: Int, source: Matrix, length: Int, weight: Matrix, ahead: Int) -> None:
     scale = Variable(code.zeros.splat(1))
-    with code.when(weights):
-        scale.value = code.broadcast(weights + pair * 4)
+    with code.when(weight.address):
+        scale.value = code.load_number(weight.address, weight.format)
     for column, count in code.vectors(length):
         offset, target = column * code.size(source.format), sums + column * 4
         code.prefetch(ahead + offset)
@@ -90,20 +90,23 @@ def _add_row(code: Code, sums: Int, source: Matrix, length: Int, weights: Int, p
 
 @Kernel
 def combine(pointer: Sequence[Combine]) -> None:
-    job = pointer[0]
-    cpu, pairs = job.cpu, job.tokens * job.choices
-    sums = plain(job.workspaces + claim(pointer, 1) * workspace.SIZE + SUMS, 0)
+    args = pointer[0]
+    cpu, pairs = args.cpu, args.tokens * args.choices
+    sums = plain(args.workspaces + claim(pointer, 1) * workspace.SIZE + SUMS, 0)
     while True:
         first = claim(pointer, 0) * _TASK_TOKENS
-        if first >= job.tokens:
+        if first >= args.tokens:
             return
-        for column in range(0, job.columns, RUN):
-            length = min(RUN, job.columns - column)
-            for token in range(first, min(first + _TASK_TOKENS, job.tokens)):
+        for column in range(0, args.columns, RUN):
+            length = min(RUN, args.columns - column)
+            for token in range(first, min(first + _TASK_TOKENS, args.tokens)):
                 clear(cpu, sums.address, 0, 1, 4 * length)
-                for pair in range(token * job.choices, (token + 1) * job.choices):
-                    row = read(cpu, job.row_of_pair, pair)
-                    if row < job.rows:
-                        ahead = skip(job.source, read(cpu, job.row_of_pair, min(pair + 2, pairs - 1)), column).address
-                        _add_row(cpu, sums.address, skip(job.source, row, column), length, job.weights, pair, ahead)
-                convert(cpu, skip(job.out, token, column), sums, 1, length)
+                for pair in range(token * args.choices, (token + 1) * args.choices):
+                    row = read(cpu, args.row_of_pair, pair)
+                    if row < args.rows:
+                        ahead = skip(args.source, read(cpu, args.row_of_pair, min(pair + 2, pairs - 1)), column).address
+                        weight = (
+                            skip(args.weights, token, pair % args.choices) if args.weights.address else args.weights
+                        )
+                        _add_row(cpu, sums.address, skip(args.source, row, column), length, weight, ahead)
+                convert(cpu, skip(args.out, token, column), sums, 1, length)

@@ -1,31 +1,35 @@
 """Compiling kernels, and running them on torch's own threads.
 
 Numba's `parallel=True` is not used. Its OpenMP layer needs the system's libgomp and ends a forked process, and its
-fallback starts a second pool that fights torch's and is not thread-safe. A kernel is instead a C function of one job,
-which every thread of the OpenMP runtime inside torch runs until the job's tasks are gone.
+fallback starts a second pool that fights torch's and is not thread-safe. A kernel is instead a C function of a pointer
+to its arguments, which every thread of the OpenMP runtime inside torch runs until the launch's tasks are gone.
 """
 
 import ctypes
 import hashlib
 import inspect
+import struct
 import threading
 import typing
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from types import FunctionType, GenericAlias
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numba
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, overload_attribute, register_jitable, register_model
 
 from sparsegate.kernels import activations, quantization
 from sparsegate.kernels.activations import Activation
+from sparsegate.kernels.cpu import workspace
 from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.isa import Isa
 from sparsegate.kernels.cpu.lanes import I64, Int
@@ -33,6 +37,12 @@ from sparsegate.machine.threads import parallel, share_cores
 
 F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
+
+# Every argument of a kernel is one 64-bit word. Beside `int`, a field can be declared as one of these.
+Pointer: TypeAlias = Annotated[Any, "pointer"]
+"""A launch gives a tensor, an `array` or None. The kernel gets its address, or 0."""
+Float: TypeAlias = Annotated[Any, "float"]
+"""A launch gives a number. The kernel gets its bits in fp32, for `Code.from_bits`."""
 
 
 def jit(function: F) -> F:
@@ -72,7 +82,7 @@ def _shape(variant: Any) -> Any:
 def emitted(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make `function(code, *arguments)` callable from Numba as `function(variant, *arguments)`.
 
-    Arguments are integers, named tuples of them, or a pointer to a job. The result is an integer if so annotated.
+    Arguments are integers, named tuples of them, or a pointer to a kernel's. The result is an integer if so annotated.
     """
     signature = inspect.signature(function)
     result = types.int64 if signature.return_annotation is Int else types.void
@@ -80,7 +90,7 @@ def emitted(function: Callable[..., Any]) -> Callable[..., Any]:
     def generate(context: Any, builder: ir.IRBuilder, typed: Any, values: Any) -> ir.Value:
         def wrap(kind: Any, value: ir.Value) -> Any:
             if isinstance(kind, types.CPointer):
-                code.counter = builder.bitcast(value, I64.as_pointer())
+                code.arguments = builder.bitcast(value, I64.as_pointer())
                 return wrap(kind.dtype, builder.load(value))
             if isinstance(kind, types.BaseNamedTuple):
                 return kind.instance_class(*map(wrap, kind, cgutils.unpack_tuple(builder, value)))
@@ -100,27 +110,45 @@ def emitted(function: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(declare)
 
 
+def _fields(arguments: Any) -> dict[str, Any]:
+    return typing.get_type_hints(arguments, include_extras=True)
+
+
 def _type_of(annotation: Any, variant: Variant) -> Any:
-    if annotation is int or annotation is Variant:
-        return types.int64 if annotation is int else variant
-    fields = [_type_of(field, variant) for field in typing.get_type_hints(annotation).values()]
-    return types.BaseTuple.from_types(fields, annotation)
+    if annotation in (int, Pointer, Float, Variant):
+        return variant if annotation is Variant else types.int64
+    return types.BaseTuple.from_types([_type_of(each, variant) for each in _fields(annotation).values()], annotation)
 
 
-def _count(annotation: Any) -> int:
-    return 1 if annotation in (int, Variant) else sum(map(_count, typing.get_type_hints(annotation).values()))
+def _words(annotation: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted name and the type of each word of a named tuple."""
+    if annotation in (int, Pointer, Float, Variant):
+        yield path[1:], annotation
+    else:
+        for name, field in _fields(annotation).items():
+            yield from _words(field, f"{path}.{name}")
 
 
 class Kernel:
-    """A C function of a pointer to a job, and of integers. A job is a named tuple of integers and of such tuples."""
+    """A C function of a pointer to a named tuple of arguments, and perhaps of integers.
+
+    A launch gives the arguments by keyword, but for these, which are filled in: `cpu`, the counters `next_task` and
+    `next_thread`, and `workspaces`, which points to the scratch space of all the launch's threads.
+    """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         self._compiled: dict[tuple[str, str | None], Any] = {}
+        pointer, *self._integers, _ = typing.get_type_hints(function).values()
+        self._arguments = typing.get_args(pointer)[0]
+        names, kinds = zip(*_words(self._arguments), strict=True)
+        self._flatten = attrgetter(*names)
+        self._pointers, self._floats = ([i for i, kind in enumerate(kinds) if kind is it] for it in (Pointer, Float))
+        self._zeros = {name: 0 for name in ("cpu", "next_task", "next_thread") if name in names}
+        self._has_workspaces = "workspaces" in names
 
     def signature(self, variant: Variant) -> Any:
-        job, *integers, _ = typing.get_type_hints(self.function).values()
-        return types.void(types.CPointer(_type_of(typing.get_args(job)[0], variant)), *[types.int64] * len(integers))
+        return types.void(types.CPointer(_type_of(self._arguments, variant)), *[types.int64] * len(self._integers))
 
     def compiled(self, isa: Isa, activation: Activation | None = None) -> Any:
         key = isa.name, activation.key if activation else None
@@ -128,37 +156,68 @@ class Kernel:
             self._compiled.setdefault(key, self._compile(Variant(isa, activation)))
         return self._compiled[key]
 
+    def launch(self, isa: Isa, threads: int, /, **arguments: Any) -> None:
+        """Run the kernel, with the GIL released, or add it to the graph that this thread is capturing."""
+        if self._has_workspaces:
+            arguments["workspaces"] = workspace.reserve(threads)
+        given, function = self._flatten(self._arguments(**self._zeros, **arguments)), self.compiled(isa).address
+        words = self._pack(given)
+        if capturing.graph:
+            capturing.graph.add(function, threads, words, [(place, given[place]) for place in self._pointers])
+            return
+        share_cores()
+        if threads > 1:
+            parallel()(function, words.buffer_info()[0], threads, 0)
+        else:
+            _SERIAL(function)(words.buffer_info()[0])
+
+    def bind(self, isa: Isa, /, **arguments: Any) -> Callable[[], None]:
+        """A launch on one thread, to run many times. The kernel must use no counter, and its pointers must last."""
+        words = self._pack(self._flatten(self._arguments(**self._zeros, **arguments)))
+        return partial(_SERIAL(self.compiled(isa).address), words.tobytes())
+
+    def _pack(self, given: tuple[Any, ...]) -> "array[int]":
+        words = list(given)
+        for place in self._pointers:
+            target = words[place]
+            words[place] = (
+                0 if target is None else target.buffer_info()[0] if type(target) is array else target.data_ptr()
+            )
+        for place in self._floats:
+            words[place] = int.from_bytes(struct.pack("<f", words[place]), "little")
+        return array("q", words)
+
     def _compile(self, variant: Variant) -> Any:
         # Variants of one name would share an index in Numba's cache, where an interrupted write can swap their code.
         function = FunctionType(self.function.__code__, self.function.__globals__)
         function.__qualname__ = f"{self.function.__qualname__}_{variant.label}"
         try:
-            return numba.cfunc(self.signature(variant), cache=True, **_OPTIONS)(function)
-        except (RuntimeError, OSError):  # there is nowhere to write, or no room; any other fault comes back
+            return _compile_cached(function, self.signature(variant))
+        except (RuntimeError, OSError):  # there is nowhere to write, or no space; any other fault comes back
             return numba.cfunc(self.signature(variant), **_OPTIONS)(function)
 
-    @cached_property
-    def length(self) -> int:
-        """The integers in a job."""
-        return _count(typing.get_args(next(iter(typing.get_type_hints(self.function).values())))[0])
 
-    def run(self, isa: Isa, job: Iterable[int], threads: int) -> None:
-        """Run the job, given as its integers in order, and release the GIL meanwhile."""
-        memory, function = array("q", job), self.compiled(isa).address
-        assert len(memory) == self.length, "the job does not have the fields of its named tuple"
-        if tap.recorder:
-            tap.recorder.launches.append((function, threads, len(memory), *memory))
-            if tap.recorder.rehearsal:
-                return
-        share_cores()
-        if threads > 1:
-            parallel()(function, memory.buffer_info()[0], threads, 0)
-        else:
-            _SERIAL(function)(memory.buffer_info()[0])
+def _compile_cached(function: Callable[..., None], signature: Any) -> Any:
+    """Numba would run whatever its cache holds, so files that no longer have their digest are made again."""
+    seal = Path(FunctionCache(function).cache_path, f"{function.__qualname__}.sha256")
+
+    def files() -> list[Path]:
+        return sorted(seal.parent.glob(f"*.{function.__qualname__}-*.nb[ic]"))
+
+    def digest() -> bytes:
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files())).digest()
+
+    if not (seal.exists() and seal.read_bytes() == digest()):
+        for file in files():
+            file.unlink(missing_ok=True)
+    compiled = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    if not compiled.cache_hits:
+        seal.write_bytes(digest())
+    return compiled
 
 
 def emitted_kernel(function: Callable[[Code, Any], None]) -> Kernel:
-    """A kernel whose whole body is `function(code, job)`."""
+    """A kernel whose whole body is `function(code, args)`."""
     name, body = f"{function.__module__}.{function.__name__}".replace(".", "_"), emitted(function)
 
     def entry(pointer: Any) -> None:
@@ -167,52 +226,44 @@ def emitted_kernel(function: Callable[[Code, Any], None]) -> Kernel:
     # Numba's cache cannot key a closure over an intrinsic, so each entry gets the body as a global of its own.
     made = FunctionType(entry.__code__, {"_body": body, "__name__": __name__})
     made.__qualname__ = name
-    made.__annotations__ = {"pointer": GenericAlias(Sequence, function.__annotations__["job"]), "return": None}
+    made.__annotations__ = {"pointer": GenericAlias(Sequence, function.__annotations__["args"]), "return": None}
     return Kernel(made)
 
 
 _SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-class Recorder(typing.Protocol):
-    """What a `recording.Recording` collects while it is made."""
+class Capture(typing.Protocol):
+    """A `graph.Graph` in the making."""
 
-    rehearsal: bool  # whether jobs are only noted, and not run
-    launches: list[tuple[int, ...]]  # each job's kernel, threads, length and integers
-    held: list[object]  # what they point to
     fault: "array[int]"
+
+    def add(self, kernel: int, threads: int, words: "array[int]", pointers: Iterable[tuple[int, Any]]) -> None: ...
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
 
-class _Tap(threading.local):
-    recorder: Recorder | None = None
+class _Capturing(threading.local):
+    graph: Capture | None = None
 
 
-tap = _Tap()
-
-
-def address_of(memory: "array[int]") -> int:
-    """For a job to point to. A replay finds the array as the pass left it, so a kernel must not count in one."""
-    if tap.recorder:
-        tap.recorder.held.append(memory)
-    return memory.buffer_info()[0]
+capturing = _Capturing()
 
 
 def fault_flag() -> "array[int]":
     """An integer for a kernel to set when it meets a bad id. A replay stops there."""
-    return tap.recorder.fault if tap.recorder else array("q", [0])
+    return capturing.graph.fault if capturing.graph else array("q", [0])
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def claim(context: Any, job: Any, field: Any) -> Any:
-    """Take the next number from the counter in the job's `field`-th integer. No two threads get the same one."""
+def claim(context: Any, arguments: Any, field: Any) -> Any:
+    """Take the next number from the counter that is the `field`-th argument. No two threads get the same one."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         counter = builder.gep(builder.bitcast(values[0], I64.as_pointer()), [values[1]])
         return builder.atomic_rmw("add", counter, I64(1), "monotonic")
 
-    return types.int64(job, types.int64), generate
+    return types.int64(arguments, types.int64), generate
 
 
 @emitted

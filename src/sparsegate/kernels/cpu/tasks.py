@@ -14,7 +14,7 @@ from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.lanes import I64, Int
 from sparsegate.kernels.cpu.matrix import BY_ROW, Matrix, clear, convert, corner, plain, skip
 from sparsegate.kernels.cpu.product import Product, are_few, multiply_few, multiply_many
-from sparsegate.kernels.cpu.runtime import Kernel, Variant, ceil_div, claim, emitted, jit, read
+from sparsegate.kernels.cpu.runtime import Kernel, Pointer, Variant, ceil_div, claim, emitted, jit, read
 from sparsegate.kernels.cpu.tiles import Sums
 from sparsegate.kernels.cpu.workspace import SUMS, SUMS_STRIDE, TASK_COLUMNS, TASK_ROWS
 
@@ -30,6 +30,18 @@ class Term(NamedTuple):
     depth: int
 
 
+class Buffers(NamedTuple):
+    """The contiguous rows that an epilogue reads and writes. The forward pass uses `hidden` alone."""
+
+    width: int = 0  # F
+    format: int = 0  # of the next three
+    hidden: Pointer = None  # [R, F]
+    pre: Pointer = None  # [R, 2F or F]
+    d_pre: Pointer = None
+    weights: Pointer = None  # [R], fp32
+    d_weights: Pointer = None  # [R, strips], fp32 zeros: a partial sum per strip, the same however tasks are cut
+
+
 class Products(NamedTuple):
     """For each expert, `out [rows, parts * columns] = bias + the sum of left right'` over one or two terms."""
 
@@ -37,9 +49,9 @@ class Products(NamedTuple):
     next_thread: int
     cpu: Variant
     threads: int
-    workspaces: int
+    workspaces: Pointer
     experts: int
-    offsets: int  # the address of each expert's first row, and of the count of live rows
+    offsets: Pointer  # each expert's first row, and the count of live rows
     rows: int
     columns: int
     parts: int  # 2 keeps column c and column `columns + c`, a gate and its up, in one task
@@ -48,8 +60,8 @@ class Products(NamedTuple):
     second: Term
     bias: Matrix  # a line for each expert, with a stride of 0, or one for each row
     out: Matrix  # may be absent if there is an epilogue
-    epilogue: int  # a kernel of (its job, sums, first row, rows, first column, columns), or 0
-    epilogue_job: int
+    epilogue: int  # a kernel of (these arguments, sums, first row, rows, first column, columns), or 0
+    buffers: Buffers
 
 
 class Task(NamedTuple):
@@ -62,14 +74,14 @@ class Task(NamedTuple):
 
 
 @emitted
-def _call_epilogue(code: Code, job: Int, kernel: Int, sums: Int, row: Int, rows: Int, column: Int, width: Int) -> None:
-    values = [each.ir for each in (job, sums, row, rows, column, width)]
-    code.builder.call(kernel.pointer(ir.FunctionType(ir.VoidType(), [I64] * len(values))), values)
+def _call_epilogue(code: Code, args: Products, sums: Int, row: Int, rows: Int, column: Int, width: Int) -> None:
+    values = [code.builder.ptrtoint(code.arguments, I64), *(each.ir for each in (sums, row, rows, column, width))]
+    code.builder.call(code.integer(args.epilogue).pointer(ir.FunctionType(ir.VoidType(), [I64] * len(values))), values)
 
 
 @jit
-def _size(job: Products, size: int, expert: int) -> int:
-    return read(job.cpu, job.offsets, expert + 1) - read(job.cpu, job.offsets, expert) if size == BY_ROW else size
+def _size(args: Products, size: int, expert: int) -> int:
+    return read(args.cpu, args.offsets, expert + 1) - read(args.cpu, args.offsets, expert) if size == BY_ROW else size
 
 
 @jit
@@ -80,39 +92,39 @@ def _of_expert(matrix: Matrix, expert: int, first_row: int) -> Matrix:
 
 
 @jit
-def _estimate(job: Products, height: int, width: int) -> float:
-    """The time of the job when cut into such tasks, in multiply-adds: their work, and the wait for the last one."""
-    slices, tasks, total, longest = ceil_div(job.columns, width), 0, 0, 0
-    for expert in range(job.experts):
-        rows = _size(job, job.rows, expert)
+def _estimate(args: Products, height: int, width: int) -> float:
+    """The time of the launch when cut into such tasks, in multiply-adds: their work, and the wait for the last one."""
+    slices, tasks, total, longest = ceil_div(args.columns, width), 0, 0, 0
+    for expert in range(args.experts):
+        rows = _size(args, args.rows, expert)
         if rows:
             blocks = ceil_div(rows, height)
-            rows, depth = ceil_div(rows, blocks), _size(job, job.first.depth, expert)
-            each = job.parts * (depth + _PACKING) * (rows * width + _PACKING * (rows + width)) + _START
+            rows, depth = ceil_div(rows, blocks), _size(args, args.first.depth, expert)
+            each = args.parts * (depth + _PACKING) * (rows * width + _PACKING * (rows + width)) + _START
             tasks, total, longest = tasks + blocks * slices, total + blocks * slices * each, max(longest, each)
-    if job.experts == 1:  # the tasks are equal, and go in rounds
-        return (ceil_div(tasks, job.threads) + 0.1) * longest
-    return max(total / job.threads, longest) + longest / 2
+    if args.experts == 1:  # the tasks are equal, and go in rounds
+        return (ceil_div(tasks, args.threads) + 0.1) * longest
+    return max(total / args.threads, longest) + longest / 2
 
 
 @jit
-def _task_shape(job: Products) -> tuple[int, int]:
+def _task_shape(args: Products) -> tuple[int, int]:
     """Halve the longer side of the tasks while that may pay. Large tasks pack less, and small ones share out better."""
     tallest = 1
-    for expert in range(job.experts):
-        tallest = max(tallest, _size(job, job.rows, expert))
-    blocks, slices = ceil_div(tallest, TASK_ROWS), ceil_div(job.columns * job.parts, TASK_COLUMNS)
+    for expert in range(args.experts):
+        tallest = max(tallest, _size(args, args.rows, expert))
+    blocks, slices = ceil_div(tallest, TASK_ROWS), ceil_div(args.columns * args.parts, TASK_COLUMNS)
     best, least = (0, 0), math.inf
     while True:
         height = ceil_div(tallest, blocks)
-        width = min(ceil_div(job.columns, slices * STRIP) * STRIP, job.columns)
-        time = _estimate(job, height, width)
+        width = min(ceil_div(args.columns, slices * STRIP) * STRIP, args.columns)
+        time = _estimate(args, height, width)
         if time < least:
             best, least = (height, width), time
-        if job.threads == 1 or time > 1.1 * least or max(height, width) <= STRIP:
+        if args.threads == 1 or time > 1.1 * least or max(height, width) <= STRIP:
             return best
         if height >= width:
-            blocks = _more(blocks, job.threads)
+            blocks = _more(blocks, args.threads)
         else:
             slices *= 2
 
@@ -124,73 +136,76 @@ def _more(blocks: int, threads: int) -> int:
 
 
 @jit
-def _find(job: Products, shape: tuple[int, int], number: int, earlier: Task) -> Task:
+def _find(args: Products, shape: tuple[int, int], number: int, earlier: Task) -> Task:
     """The task of that number, searching on from an `earlier` one. Past the last task, the expert is E."""
     height, width = shape
-    slices, first = ceil_div(job.columns, width), earlier.experts_first
-    for expert in range(earlier.expert, job.experts):
-        rows = _size(job, job.rows, expert)
+    slices, first = ceil_div(args.columns, width), earlier.experts_first
+    for expert in range(earlier.expert, args.experts):
+        rows = _size(args, args.rows, expert)
         blocks = ceil_div(rows, height)
         if number < first + blocks * slices:
             block, part = divmod(number - first, slices)
-            tiles = ceil_div(rows, job.cpu.shape[1])
-            row, stop = block * tiles // blocks * job.cpu.shape[1], (block + 1) * tiles // blocks * job.cpu.shape[1]
-            return Task(expert, first, row, min(stop, rows) - row, part * width, min(width, job.columns - part * width))
+            tiles = ceil_div(rows, args.cpu.shape[1])
+            row, stop = block * tiles // blocks * args.cpu.shape[1], (block + 1) * tiles // blocks * args.cpu.shape[1]
+            return Task(
+                expert, first, row, min(stop, rows) - row, part * width, min(width, args.columns - part * width)
+            )
         first += blocks * slices
-    return Task(job.experts, first, 0, 0, 0, 0)
+    return Task(args.experts, first, 0, 0, 0, 0)
 
 
 @jit
-def _product(job: Products, task: Task, term: Term, part: int) -> Product:
+def _product(args: Products, task: Task, term: Term, part: int) -> Product:
     """One term of one part of a task. Where a task spans all columns, its parts are adjacent and count as one."""
-    if task.expert == job.experts:
+    if task.expert == args.experts:
         return Product(term.left, term.right, 0, 0, 0)
-    first_row = read(job.cpu, job.offsets, task.expert)
+    first_row = read(args.cpu, args.offsets, task.expert)
     return Product(
         corner(_of_expert(term.left, task.expert, first_row), task.row, 0),
-        corner(_of_expert(term.right, task.expert, first_row), task.column + part * job.columns, 0),
+        corner(_of_expert(term.right, task.expert, first_row), task.column + part * args.columns, 0),
         task.rows,
-        task.columns * job.parts if task.columns == job.columns else task.columns,
-        _size(job, term.depth, task.expert),
+        task.columns * args.parts if task.columns == args.columns else task.columns,
+        _size(args, term.depth, task.expert),
     )
 
 
 @jit
-def _run(job: Products, space: int, task: Task, upcoming: Task) -> None:
-    cpu, first_row = job.cpu, read(job.cpu, job.offsets, task.expert)
-    parts, width = (1, job.parts * task.columns) if task.columns == job.columns else (job.parts, task.columns)
-    few = are_few(_size(job, job.rows, task.expert), job.first.left, job.first.right)
-    direct = 0 if few or not job.out.address else width - width % cpu.shape[2]  # whole tiles store their own results
+def _run(pointer: Sequence[Products], space: int, task: Task, upcoming: Task) -> None:
+    args = pointer[0]
+    cpu, first_row = args.cpu, read(args.cpu, args.offsets, task.expert)
+    parts, width = (1, args.parts * task.columns) if task.columns == args.columns else (args.parts, task.columns)
+    few = are_few(_size(args, args.rows, task.expert), args.first.left, args.first.right)
+    direct = 0 if few or not args.out.address else width - width % cpu.shape[2]  # whole tiles store their own results
     for part in range(parts):
-        column, sums = task.column + part * job.columns, plain(space + SUMS + part * width * 4, SUMS_STRIDE)
-        out = skip(_of_expert(job.out, task.expert, first_row), task.row, column)
-        if job.bias.address:
-            convert(cpu, sums, skip(_of_expert(job.bias, task.expert, first_row), task.row, column), task.rows, width)
+        column, sums = task.column + part * args.columns, plain(space + SUMS + part * width * 4, SUMS_STRIDE)
+        out = skip(_of_expert(args.out, task.expert, first_row), task.row, column)
+        if args.bias.address:
+            convert(cpu, sums, skip(_of_expert(args.bias, task.expert, first_row), task.row, column), task.rows, width)
         elif few:
             clear(cpu, sums.address, SUMS_STRIDE, task.rows, width * 4)
-        for number in range(job.terms):
-            product = _product(job, task, job.second if number else job.first, part)
+        for number in range(args.terms):
+            product = _product(args, task, args.second if number else args.first, part)
             if few:
                 multiply_few(cpu, space, product, sums.address)
             else:
-                after = _product(job, task if part + 1 < parts else upcoming, job.first, (part + 1) % parts)
-                target = Sums(sums.address, number > 0 or job.bias.address != 0, job.epilogue != 0)
-                multiply_many(cpu, space, product, after, target, out, direct if number + 1 == job.terms else 0)
-        if job.out.address and direct < width:
+                after = _product(args, task if part + 1 < parts else upcoming, args.first, (part + 1) % parts)
+                target = Sums(sums.address, number > 0 or args.bias.address != 0, args.epilogue != 0)
+                multiply_many(cpu, space, product, after, target, out, direct if number + 1 == args.terms else 0)
+        if args.out.address and direct < width:
             convert(cpu, skip(out, 0, direct), skip(sums, 0, direct), task.rows, width - direct)
-    if job.epilogue:
+    if args.epilogue:
         row = first_row + task.row
-        _call_epilogue(cpu, job.epilogue_job, job.epilogue, space + SUMS, row, task.rows, task.column, task.columns)
+        _call_epilogue(cpu, pointer, space + SUMS, row, task.rows, task.column, task.columns)
 
 
 @Kernel
 def products(pointer: Sequence[Products]) -> None:
-    job = pointer[0]
-    space, shape = job.workspaces + claim(pointer, 1) * workspace.SIZE, _task_shape(job)
+    args = pointer[0]
+    space, shape = args.workspaces + claim(pointer, 1) * workspace.SIZE, _task_shape(args)
     task = Task(0, 0, 0, 0, 0, 0)
     while True:
         number = claim(pointer, 0)
-        task = _find(job, shape, number, task)
-        if task.expert == job.experts:
+        task = _find(args, shape, number, task)
+        if task.expert == args.experts:
             return
-        _run(job, space, task, _find(job, shape, number + job.threads, task))  # a guess, only for fetching ahead
+        _run(pointer, space, task, _find(args, shape, number + args.threads, task))  # a guess, only for fetching ahead

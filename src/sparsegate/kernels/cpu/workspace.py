@@ -1,10 +1,9 @@
 """The sizes of the blocks that work is cut into, and the scratch space in which each thread holds them."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
+import torch
 
 TASK_ROWS = 396  # a multiple of the height of every tile
 TASK_COLUMNS = 1024
@@ -39,27 +38,10 @@ SIZE = SUMS + TASK_ROWS * SUMS_STRIDE
 _local = threading.local()
 
 
-def reserve(threads: int) -> int:
-    """The address of `threads` workspaces in a row, which belong to the calling Python thread."""
+def reserve(threads: int) -> torch.Tensor:
+    """At least `threads` workspaces in a row, which belong to the calling Python thread."""
     if getattr(_local, "threads", 0) < threads:
-        _local.memory = np.zeros(threads * SIZE + 64, np.uint8)
-        _local.threads, _local.address = threads, -(-_local.memory.ctypes.data // 64) * 64
-    return _local.address
-
-
-def owner(threads: int) -> object:
-    """What keeps those workspaces alive, for recorded jobs to hold."""
-    reserve(threads)
-    return _local.memory
-
-
-@contextmanager
-def private() -> Iterator[None]:
-    """Use fresh workspaces meanwhile, so that recorded jobs can run on any thread."""
-    usual = dict(vars(_local))
-    vars(_local).clear()
-    try:
-        yield
-    finally:
-        vars(_local).clear()
-        vars(_local).update(usual)
+        memory = np.zeros(threads * SIZE + 64, np.uint8)
+        _local.spaces = torch.frombuffer(memory, dtype=torch.uint8, offset=-memory.ctypes.data % 64)
+        _local.threads = threads
+    return _local.spaces

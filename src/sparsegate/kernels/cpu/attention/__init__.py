@@ -1,6 +1,6 @@
 """Causal grouped-query attention in fp32, which never holds all the scores (FlashAttention, arXiv:2205.14135)."""
 
 from sparsegate.kernels.cpu.attention.backward import differentiate
-from sparsegate.kernels.cpu.attention.forward import attend
+from sparsegate.kernels.cpu.attention.forward import attend, attend_paged
 
-__all__ = ["attend", "differentiate"]
+__all__ = ["attend", "attend_paged", "differentiate"]

@@ -1,8 +1,7 @@
-"""Attention over a cache, with a running softmax.
+"""Attention over paged keys and values, with a running softmax.
 
-One head of one sequence's cache holds its values [room, D], and then its keys as [room / BLOCK, D, BLOCK]. Both
-products then broadcast a number of the left operand against vectors of the cache, so one tile serves both, for a
-prompt and for a single token. The rows of a tile are (token, query head) pairs: a group reads its keys once.
+Both matmuls broadcast a number of the left operand against vectors of a page, so one tile serves both, in prefill and
+in decoding. The rows of a tile are (token, query head) pairs: a group reads its keys once.
 """
 
 import math
@@ -13,82 +12,45 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.cpu import isa, memory, workspace
-from sparsegate.kernels.cpu.attention.tile import BLOCK, TILE_ROWS, Blocks, Lines, multiply
-from sparsegate.kernels.cpu.emit import CACHE_LINE, FLOAT32, FORMATS, Code, Variable
-from sparsegate.kernels.cpu.lanes import Int, float_bits
-from sparsegate.kernels.cpu.matrix import Matrix
+from sparsegate.kernels.cpu.attention.pages import Attend, Head, Page, append, append_all, head_of
+from sparsegate.kernels.cpu.attention.tile import BLOCK, STREAMS, TILE_ROWS, Blocks, Lines, multiply
+from sparsegate.kernels.cpu.emit import CACHE_LINE, Code, Variable
+from sparsegate.kernels.cpu.lanes import Int
+from sparsegate.kernels.cpu.matrix import ABSENT, Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
-from sparsegate.kernels.cpu.runtime import Kernel, Variant, ceil_div, claim, emitted, emitted_kernel, jit, read
-from sparsegate.kernels.cpu.tensors import FORMAT_OF, contiguous, packed, strided, threads_for
-from sparsegate.kernels.storage import address
+from sparsegate.kernels.cpu.runtime import (
+    Kernel,
+    Pointer,
+    Variant,
+    ceil_div,
+    claim,
+    emitted,
+    emitted_kernel,
+    jit,
+    write,
+)
+from sparsegate.kernels.cpu.tensors import FORMAT_OF, packed, strided, threads_for
+from sparsegate.kernels.paging import PAGE, PagedState
 
 _TASK_ROWS = 96
 _SPAN = 256  # the keys between two updates of the softmax
-_SPLIT = 512  # the keys of one task when decoding. It is fixed, so that no sum depends on the threads or the batch.
+_LEAST_SPLIT, _MOST_SPLITS = 512, 16  # in decoding. No sum then depends on the threads or on the batch.
+_NO_WINDOW = 1 << 62
 
 # Byte offsets in the workspace.
-_SCORES = workspace.LEFT
+_AHEAD = workspace.LEFT
+_KEY_SCALES = _AHEAD + CACHE_LINE
+_VALUE_SCALES = _KEY_SCALES + 4 * _SPAN
+_SCORES = _VALUE_SCALES + 4 * _SPAN
 _SCORES_STRIDE = 4 * _SPAN + CACHE_LINE
 _STATE = _SCORES + TILE_ROWS * _SCORES_STRIDE
-
-
-class Attend(NamedTuple):
-    next_task: int
-    next_thread: int
-    cpu: Variant
-    workspaces: int
-    sequences: int
-    length: int
-    kv_heads: int
-    group: int
-    width: int  # D
-    room: int
-    splits: int
-    scale: int  # the bits of an fp32 number
-    starts: int  # the address of int64 [B]: the tokens that each sequence had cached
-    cache: int
-    format: int
-    queries: Matrix  # a row per token
-    keys: Matrix
-    values: Matrix
-    out: Matrix  # a row per (token, query head, split)
-    softmaxes: int  # for each of those rows, the largest score and the sum of exp(score - largest), in fp32
-
-
-class Head(NamedTuple):
-    """One key-value head of one sequence."""
-
-    number: int
-    first_token: int  # the sequence's first row of `queries`, `keys` and `values`
-    start: int
-    values: int  # addresses in the cache
-    keys: int
-
-
-@emitted
-def _append(code: Code, job: Attend, head: Head, first: Int, count: Int) -> None:
-    """Cache `count` of the new tokens. A key is rounded in its value's place, and goes to its column from there."""
-    for format in code.switch(job.format, FORMATS):
-        size = 4 if format == FLOAT32 else 2
-        for token in code.range(count):
-            position, source = first + token + head.start, first + token + head.first_token
-            line = position * job.width * size + head.values
-            column = (position // BLOCK * job.width * BLOCK + position % BLOCK) * size + head.keys
-            for matrix in (job.keys, job.values):
-                for i, rest in code.vectors(job.width):
-                    code.store(
-                        line + i * size, get(code, matrix, source, i + head.number * job.width, rest), format, rest
-                    )
-                if matrix is job.keys:
-                    for i in code.range(job.width):
-                        code.copy(column + i * BLOCK * size, line + i * size, code.integer(size))
 
 
 class _Row:
     """What a task keeps for one of its rows: the scaled query, the weighted sum of values, and the softmax so far."""
 
-    def __init__(self, code: Code, job: Attend, space: Int, row: Int) -> None:
-        size = (code.integer(job.width) + (BLOCK - 1)) // BLOCK * (4 * BLOCK)
+    def __init__(self, code: Code, args: Attend, space: Int, row: Int) -> None:
+        size = (code.integer(args.width) + (BLOCK - 1)) // BLOCK * (4 * BLOCK)
         self.stride = size * 2 + CACHE_LINE
         self.query = space + _STATE + row * self.stride
         self.sum, self.top = self.query + size, self.query + size * 2
@@ -96,115 +58,143 @@ class _Row:
 
 
 @emitted
-def _begin(code: Code, job: Attend, head: Head, space: Int, first: Int, rows: Int) -> None:
+def _begin(code: Code, args: Attend, head: Head, space: Int, first: Int, rows: Int) -> None:
     for number in code.range(rows):
-        row, pair = _Row(code, job, space, number), first + number
-        token, column = pair // job.group + head.first_token, (pair % job.group + head.number * job.group) * job.width
-        for i, rest in code.vectors(job.width):
-            code.store(row.query + i * 4, get(code, job.queries, token, column + i, rest) * code.from_bits(job.scale))
+        row, pair = _Row(code, args, space, number), first + number
+        token, query_head = pair // args.group + head.first_token, pair % args.group + head.number * args.group
+        for i, rest in code.vectors(args.width):
+            query = get(code, args.queries, token, query_head * args.width + i, rest)
+            code.store(row.query + i * 4, query * code.from_bits(args.scale))
         for offset in code.range(row.top - row.sum, code.vector_bytes):
             code.store(row.sum + offset, code.zeros)
         code.store_number(row.top, code.zeros.splat(-math.inf))
         code.store_number(row.total, code.zeros)
 
 
-def _weigh(code: Code, job: Attend, row: _Row, scores: Int, visible: Int, count: Int) -> None:
-    """Turn `count` scores into weights, zero from `visible` on, and bring what came before to their scale."""
-    before = code.broadcast(row.top)
+def _weigh(code: Code, args: Attend, space: Int, row: _Row, scores: Int, seen: Int, count: Int) -> None:
+    """Turn `count` scores into weights, and bring what came before to their scale. The row's own key is `seen - 1`."""
+    before, visible = code.broadcast(row.top), seen.at_least(0).at_most(_SPAN)
     tops, total = Variable(before), Variable(code.zeros)
+    for i in code.range((seen - args.window).at_most(_SPAN)):
+        code.store_number(scores + i * 4, code.zeros.splat(-math.inf))
     for i, rest in code.vectors(visible):
-        tops.value = tops.value.maximum(code.first(rest, code.load(scores + i * 4), -math.inf))
+        scaled = code.load(scores + i * 4) * code.load(space + _KEY_SCALES + i * 4)
+        code.store(scores + i * 4, scaled)
+        tops.value = tops.value.maximum(code.first(rest, scaled, -math.inf))
     top = tops.value.max()
     for i, rest in code.vectors(visible):
-        weights = code.first(rest, (code.load(scores + i * 4) - top).exp(), 0)
-        code.store(scores + i * 4, weights)
-        total.value += weights
+        weights = (code.load(scores + i * 4) - top).exp()
+        code.store(scores + i * 4, code.first(rest, weights * code.load(space + _VALUE_SCALES + i * 4), 0))
+        total.value += code.first(rest, weights, 0)
     for i in code.range(count - visible, code.lanes):
         code.store(scores + (visible + i) * 4, code.zeros)
     shrink = (before - top).exp()
     code.store_number(row.top, top)
     code.store_number(row.total, code.broadcast(row.total) * shrink + total.value.sum())
-    for i in code.range(job.width, code.lanes):
+    for i in code.range(args.width, code.lanes):
         code.store(row.sum + i * 4, code.load(row.sum + i * 4) * shrink)
 
 
 @emitted
-def _add_span(code: Code, job: Attend, head: Head, space: Int, first: Int, tile: Int, rows: Int, key: Int) -> None:
+def _add_span(code: Code, args: Attend, head: Head, space: Int, first: Int, tile: Int, rows: Int, key: Int) -> None:
     """Let a tile's rows see the span from `key` on. Reading its keys fetches its values, and those the next keys."""
 
-    def visible(row: Int) -> Int:
-        count = (first + tile + row) // job.group + head.start + 1 - key
-        return (count > 0).select(count.at_most(_SPAN), 0)
+    def seen(row: Int) -> Int:
+        return (first + tile + row) // args.group + head.start + 1 - key
 
-    state, count, line = _Row(code, job, space, tile), visible(rows - 1), code.size(job.format) * job.width
-    scores = Lines(space + _SCORES, _SCORES_STRIDE)
-    keys = Blocks(key * line + head.keys, BLOCK, BLOCK * job.width, job.width, count, job.format)
-    values = Blocks(key * line + head.values, job.width, BLOCK, count, job.width, job.format)
-    multiply(code, rows, Lines(state.query, state.stride), keys, scores, False, values.address)
+    def page(number: Int) -> Page:
+        return Page(code, args, head, (key + number).at_most(code.integer(head.start) + head.tokens - 1))
+
+    def key_at(channel: Int, number: Int) -> Int:
+        return page(number).keys + (channel * PAGE + number % PAGE) * size
+
+    def value_at(number: Int, channel: Int) -> Int:
+        return page(number).values + (number % PAGE * args.width + channel) * size
+
+    state, size = _Row(code, args, space, tile), code.size(args.format)
+    count, scores = seen(rows - 1).at_least(0).at_most(_SPAN), Lines(space + _SCORES, _SCORES_STRIDE)
+    for number in code.range(count, PAGE):
+        for offset in range(0, 4 * PAGE, CACHE_LINE):
+            code.prefetch(page(number).key_scales + offset)
+            code.prefetch(page(number).value_scales + offset)
+    for i in range(STREAMS):
+        code.store_integer(space + _AHEAD + 8 * i, value_at(count * i // STREAMS, code.integer(0)))
+    keys = Blocks(key_at, size * PAGE, args.width, count, args.format)
+    multiply(code, rows, Lines(state.query, state.stride), keys, scores, False, space + _AHEAD)
+
+    for number in code.range(count, PAGE):
+        code.copy(space + _KEY_SCALES + number * 4, page(number).key_scales, code.integer(4 * PAGE))
+        code.copy(space + _VALUE_SCALES + number * 4, page(number).value_scales, code.integer(4 * PAGE))
     for row in code.range(rows):
-        _weigh(code, job, _Row(code, job, space, tile + row), scores.address + row * scores.stride, visible(row), count)
-    following = keys.address + (count < _SPAN).select(0, _SPAN) * line
-    multiply(code, rows, scores, values, Lines(state.sum, state.stride), True, following)
+        line = scores.address + row * scores.stride
+        _weigh(code, args, space, _Row(code, args, space, tile + row), line, seen(row), count)
+
+    for i in range(STREAMS):
+        code.store_integer(space + _AHEAD + 8 * i, page(code.integer(_SPAN + _SPAN * i // STREAMS)).keys)
+    values = Blocks(value_at, size * args.width, count, args.width, args.format)
+    multiply(code, rows, scores, values, Lines(state.sum, state.stride), True, space + _AHEAD)
 
 
 @emitted
-def _finish(code: Code, job: Attend, head: Head, space: Int, first: Int, rows: Int, split: Int) -> None:
+def _finish(code: Code, args: Attend, head: Head, space: Int, first: Int, rows: Int, out: Matrix, split: Int) -> None:
+    """`split` is -1 for a whole result."""
     for number in code.range(rows):
-        row, pair = _Row(code, job, space, number), first + number
-        token = pair // job.group + head.first_token
-        place = ((token * job.kv_heads + head.number) * job.group + pair % job.group) * job.splits + split
-        for i, rest in code.vectors(job.width):
-            put(code, job.out, place, i, rest, code.load(row.sum + i * 4) / code.broadcast(row.total))
-        with code.when(job.softmaxes):
-            code.copy(place * 8 + job.softmaxes, row.top, code.integer(8))
+        row, pair = _Row(code, args, space, number), first + number
+        token = pair // args.group + head.first_token
+        whole = (token * args.kv_heads + head.number) * args.group + pair % args.group
+        part = whole * _MOST_SPLITS + split.at_least(0)
+        place = (split < 0).select(whole, part)
+        for i, rest in code.vectors(args.width):
+            put(code, out, place, i, rest, code.load(row.sum + i * 4) / code.broadcast(row.total))
+        with code.when(args.softmaxes):
+            softmax = (code.integer(args.splits) > 0).select(part, whole)
+            code.copy(softmax * 8 + args.softmaxes, row.top, code.integer(8))
 
 
 @jit
-def _head(job: Attend, number: int) -> Head:
-    sequence, size = number // job.kv_heads, job.room * job.width * (4 if job.format == FLOAT32 else 2)
-    values = job.cache + 2 * number * size
-    return Head(
-        number % job.kv_heads, sequence * job.length, read(job.cpu, job.starts, sequence), values, values + size
-    )
+def _keys(args: Attend, head: Head, first: int, rows: int) -> tuple[int, int]:
+    """The positions that some pairs see, from the start of a page on."""
+    oldest = max(head.start + first // args.group + 1 - args.window, 0)
+    return oldest - oldest % PAGE, head.start + (first + rows - 1) // args.group + 1
 
 
-@Kernel
-def _append_all(pointer: Sequence[Attend]) -> None:
-    job = pointer[0]
-    blocks = ceil_div(job.length, BLOCK)
-    while True:
-        task = claim(pointer, 0)
-        if task >= job.sequences * job.kv_heads * blocks:
-            return
-        first = task % blocks * BLOCK
-        _append(job.cpu, job, _head(job, task // blocks), first, min(BLOCK, job.length - first))
+@jit
+def _run(args: Attend, head: Head, space: int, first: int, split: int, split_size: int) -> None:
+    cpu, rows = args.cpu, min(_TASK_ROWS, head.tokens * args.group - first)
+    begin, end = _keys(args, head, first, rows)
+    if split >= 0:
+        begin, end = begin + split * split_size, min(begin + (split + 1) * split_size, end)
+    if args.splits and end > head.start:
+        append(cpu, args, head, 0, 1)
+    _begin(cpu, args, head, space, first, rows)
+    for key in range(begin, end, _SPAN):
+        for tile in range(0, rows, TILE_ROWS):
+            _add_span(cpu, args, head, space, first, tile, min(TILE_ROWS, rows - tile), key)
+    _finish(cpu, args, head, space, first, rows, args.out if split < 0 else args.parts, split)
 
 
 @Kernel
 def _attend(pointer: Sequence[Attend]) -> None:
-    """A prompt must be in the cache already. A single token is put there by the task that reads it."""
-    job = pointer[0]
-    cpu, space, pairs = job.cpu, job.workspaces + claim(pointer, 1) * workspace.SIZE, job.length * job.group
-    blocks = ceil_div(pairs, _TASK_ROWS)
-    while True:
-        task = claim(pointer, 0)
-        if task >= job.sequences * job.kv_heads * blocks * job.splits:
-            return
-        head, split = _head(job, task // (blocks * job.splits)), task % job.splits
-        first = (blocks - 1 - task // job.splits % blocks) * _TASK_ROWS  # the longest tasks go first
-        rows = min(_TASK_ROWS, pairs - first)
-        begin, end = split * _SPLIT, head.start + (first + rows - 1) // job.group + 1
-        if job.splits > 1:
-            end = min(end, begin + _SPLIT)
-        if begin >= end:
-            continue
-        if job.length == 1 and end > head.start and blocks == 1:
-            _append(cpu, job, head, 0, 1)
-        _begin(cpu, job, head, space, first, rows)
-        for key in range(begin, end, _SPAN):
-            for tile in range(0, rows, TILE_ROWS):
-                _add_span(cpu, job, head, space, first, tile, min(TILE_ROWS, rows - tile), key)
-        _finish(cpu, job, head, space, first, rows, split)
+    """In decoding, a token is stored by the task that reads it. Otherwise all must be in their pages already."""
+    args, task, first_token = pointer[0], claim(pointer, 0), 0
+    space = args.workspaces + claim(pointer, 1) * workspace.SIZE
+    earlier = 0  # the tasks of the sequences before this one
+    for sequence in range(args.sequences):
+        head = head_of(args, sequence, first_token, 0)
+        begin, end = _keys(args, head, 0, 1)
+        size = max(_LEAST_SPLIT, ceil_div(end - begin, _MOST_SPLITS * _SPAN) * _SPAN)
+        pieces = ceil_div(end - begin, size) if args.splits else ceil_div(head.tokens * args.group, _TASK_ROWS)
+        while task < earlier + args.kv_heads * pieces:
+            number, piece = divmod(task - earlier, pieces)
+            head = head_of(args, sequence, first_token, number)
+            if args.splits:
+                write(args.cpu, args.splits, sequence, pieces)
+                first, split = 0, piece if pieces > 1 else -1
+            else:  # the longest tasks go first
+                first, split = (pieces - 1 - piece) * _TASK_ROWS, -1
+            _run(args, head, space, first, split, size)
+            task = claim(pointer, 0)
+        earlier, first_token = earlier + args.kv_heads * pieces, first_token + head.tokens
 
 
 class Merge(NamedTuple):
@@ -213,68 +203,93 @@ class Merge(NamedTuple):
     rows: int
     width: int
     heads: int
-    splits: int
-    starts: int
-    softmaxes: int
+    splits: Pointer
+    softmaxes: Pointer
     parts: Matrix
     out: Matrix
 
 
 @emitted_kernel
-def _merge(code: Code, job: Merge) -> None:
+def _merge(code: Code, args: Merge) -> None:
     """Average the splits' results, each by its share of the softmax (Flash-Decoding)."""
-    for row in claimed_rows(code, job):
-        live, first = code.load_integer(row // job.heads * 8 + job.starts) // _SPLIT + 1, row * job.splits
-        softmaxes, top, total = first * 8 + job.softmaxes, Variable(code.zeros.splat(-math.inf)), Variable(code.zeros)
-        for split in code.range(live):
-            top.value = top.value.maximum(code.broadcast(softmaxes + split * 8))
-        for split in code.range(live):
-            place = softmaxes + split * 8
-            weight = (code.broadcast(place) - top.value).exp() * code.broadcast(place + 4)
-            code.store_number(place, weight)
-            total.value += weight
-        for i, rest in code.vectors(job.width):
-            mean = Variable(code.zeros)
-            for split in code.range(live):
-                share = code.broadcast(softmaxes + split * 8) / total.value
-                mean.value += share * get(code, job.parts, first + split, i, rest)
-            put(code, job.out, row, i, rest, mean.value)
+    for row in claimed_rows(code, args):
+        splits, first = code.load_integer(row // args.heads * 8 + args.splits), row * _MOST_SPLITS
+        softmaxes, top, total = first * 8 + args.softmaxes, Variable(code.zeros.splat(-math.inf)), Variable(code.zeros)
+        with code.when(splits > 1):
+            for split in code.range(splits):
+                top.value = top.value.maximum(code.broadcast(softmaxes + split * 8))
+            for split in code.range(splits):
+                place = softmaxes + split * 8
+                weight = (code.broadcast(place) - top.value).exp() * code.broadcast(place + 4)
+                code.store_number(place, weight)
+                total.value += weight
+            for i, rest in code.vectors(args.width):
+                mean = Variable(code.zeros)
+                for split in code.range(splits):
+                    share = code.broadcast(softmaxes + split * 8) / total.value
+                    mean.value += share * get(code, args.parts, first + split, i, rest)
+                put(code, args.out, row, i, rest, mean.value)
 
 
-def _by_token(heads: Tensor) -> Tensor:
-    """[B, L, H, D] with a row per token, in place where it is a slice of a product's heads."""
-    rows = heads.reshape(heads.shape[:2].numel(), heads.shape[2:].numel())
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+def attend_paged(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, state: PagedState
+) -> Tensor:
+    """The arguments are those of `functional.attention`, checked."""
+    dtype = state.page(state.spans[0], state.spans[0].start).dtype
+    return _launch(queries, keys, values, scale, window, state.table, state.layer, dtype, None)
 
 
 def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, softmaxes: Tensor | None = None
+) -> Tensor:
+    """Whole sequences, through pages that last for the call. A backward pass needs `softmaxes` [B, L, H, 2]."""
+    sequences, length, kv_heads, width = keys.shape
+    count, size = -(-length // PAGE), kv_heads * 2 * PAGE * (width * keys.itemsize + 4)
+    pages = memory.empty((sequences * count, size), torch.uint8)
+    tables = torch.arange(len(pages), device="cpu") * size + pages.data_ptr()
+    spans = torch.tensor([(0, length, tables.data_ptr() + 8 * count * i) for i in range(sequences)], device="cpu")
+    return _launch(queries, keys, values, scale, window, spans, 0, keys.dtype, softmaxes)
+
+
+def _launch(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     scale: float,
-    cache: Tensor,
-    starts: Tensor,
-    softmaxes: Tensor | None = None,
+    window: int | None,
+    spans: Tensor,
+    layer: int,
+    dtype: torch.dtype,
+    softmaxes: Tensor | None,
 ) -> Tensor:
-    """The arguments are those of `functional.attention`, checked. A backward pass needs `softmaxes` [B, L, H, 2]."""
-    (sequences, length, heads, width), (_, kv_heads, _, room, _) = queries.shape, cache.shape
-    group, rows, splits = heads // kv_heads, sequences * length * heads, -(-room // _SPLIT) if length == 1 else 1
-    starts = contiguous(starts)
-    parts = out = memory.empty(queries.shape, queries.dtype)
-    if splits > 1:
-        parts, softmaxes = (memory.empty((rows * splits, size), torch.float32) for size in (width, 2))
-    operands, threads = [_by_token(each) for each in (queries, keys, values)], threads_for(4 * rows * room * width)
-    job = (
-        *(0, 0, 0, workspace.reserve(threads), sequences, length, kv_heads, group, width, room, splits),
-        *(float_bits(scale), starts.data_ptr(), address(cache), FORMAT_OF[cache.dtype]),
-        *(field for rows in operands for field in strided(rows)),
-        *(*packed(parts), 0 if softmaxes is None else softmaxes.data_ptr()),
+    """Nothing here depends on the lengths so far, so a graph of one step serves every later one."""
+    (*_, heads, width), kv_heads, tokens = queries.shape, keys.shape[2], queries.shape[:2].numel()
+    out, splits, parts = memory.empty(queries.shape, queries.dtype), None, ABSENT
+    if tokens == len(spans) and heads // kv_heads <= _TASK_ROWS and softmaxes is None:
+        splits = memory.empty((tokens,), torch.int64)
+        softmaxes = memory.empty((tokens * heads * _MOST_SPLITS, 2), torch.float32)
+        parts = packed(memory.empty((len(softmaxes), width), torch.float32))
+    given = {"queries": queries, "keys": keys, "values": values}
+    arguments = dict(
+        sequences=len(spans),
+        spans=spans,
+        layer=layer,
+        format=FORMAT_OF[dtype],
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        width=width,
+        window=min(window or _NO_WINDOW, _NO_WINDOW),
+        scale=scale,
+        out=packed(out),
+        softmaxes=softmaxes,
+        splits=splits,
+        parts=parts,
+        **{name: strided(each.reshape(tokens, -1)) for name, each in given.items()},
     )
-    if length > 1 or group > _TASK_ROWS:
-        _append_all.run(isa.widest(), job, threads)
-    _attend.run(isa.widest(), job, threads)
-    if splits > 1 and softmaxes is not None:
-        launch(
-            _merge, rows, width, heads, splits, starts.data_ptr(), softmaxes.data_ptr(), *packed(parts), *packed(out)
-        )
+    threads = threads_for(4 * out.numel() * _SPAN)
+    if splits is None:
+        append_all.launch(isa.widest(), threads, **arguments)
+    _attend.launch(isa.widest(), threads, **arguments)
+    if splits is not None:
+        launch(_merge, out, heads=heads, splits=splits, softmaxes=softmaxes, parts=parts, out=packed(out))
     return out

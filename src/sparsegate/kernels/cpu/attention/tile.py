@@ -1,13 +1,16 @@
 """The one product of both passes: numbers of the left operand, broadcast against vectors of the right."""
 
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from sparsegate.kernels.cpu.emit import CACHE_LINE, FLOAT32, FORMATS, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
+from sparsegate.kernels.paging import PAGE
 
-BLOCK = 64
+BLOCK = PAGE
 TILE_ROWS = 6
+STREAMS = 4
 
 
 class Lines(NamedTuple):
@@ -19,14 +22,21 @@ class Lines(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """A right operand. Strides count numbers: between its rows, and between its blocks of `BLOCK` columns."""
+    """A right operand in squares of `BLOCK` numbers a side, which may lie anywhere."""
 
-    address: Int
-    stride: Int | int
-    block_stride: Int | int
+    at: Callable[[Int, Int], Int]  # the address of a row and a column
+    stride: Int | int  # the bytes between the rows of a square
     depth: Int | int
     columns: Int | int
     format: Int | int = FLOAT32
+
+
+def _lines(code: Code, right: Blocks, column: Int) -> Iterator[tuple[Int, Int]]:
+    """The number of each row, and its address from that column on."""
+    for first in code.range(right.depth, BLOCK):
+        square = right.at(first, column)
+        for row in code.range((code.integer(right.depth) - first).at_most(BLOCK)):
+            yield first + row, square + row * right.stride
 
 
 def multiply(
@@ -34,8 +44,8 @@ def multiply(
 ) -> None:
     """`out[:rows] (+)= left right`, for up to `TILE_ROWS` rows. A ragged block reads and writes on to its end.
 
-    As many bytes as it reads are fetched from `ahead` on. A short tile waits on memory, which serves four distant
-    streams faster than one.
+    As many bytes as it reads are fetched from the `STREAMS` addresses that `ahead` points to. A short tile waits on
+    memory, which serves several distant streams faster than one.
     """
     step = Variable(code.integer(0))
     for format in code.switch(right.format, FORMATS):
@@ -44,18 +54,15 @@ def multiply(
             numbers = [(rows - 1).at_most(row) for row in range(height)]  # an odd tile computes its last row twice
             vectors = 4 if 4 * height <= code.isa.rows * code.isa.vectors else 2
             columns = range(0, vectors * code.lanes, code.lanes)
-            streams = 4 if height < TILE_ROWS else 1
-            apart = code.integer(right.depth) * right.columns * size // streams
             for first in code.range(right.columns, columns.stop):
-                start = (first // BLOCK * right.block_stride + first % BLOCK) * size + right.address
                 places = [[out.address + n * out.stride + (first + column) * 4 for column in columns] for n in numbers]
                 totals = [[Variable(code.load(place) if add else code.zeros) for place in row] for row in places]
-                for k in code.range(right.depth):
-                    loaded = [code.load(start + (k * right.stride + column) * size, format) for column in columns]
+                for k, line in _lines(code, right, first):
+                    loaded = [code.load(line + column * size, format) for column in columns]
                     if ahead is not None:
-                        wanted = ahead + step.value % streams * apart + step.value // streams * (columns.stop * size)
+                        stream = code.load_integer(ahead + step.value % STREAMS * 8)
                         for offset in range(0, columns.stop * size, CACHE_LINE):
-                            code.prefetch(wanted + offset)
+                            code.prefetch(stream + step.value // STREAMS * (columns.stop * size) + offset)
                         step.value += 1
                     for number, row in zip(numbers, totals, strict=True):
                         factor = code.broadcast(left.address + number * left.stride + k * left.step)

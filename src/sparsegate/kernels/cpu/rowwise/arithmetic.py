@@ -1,14 +1,14 @@
-"""Sums, scalings, casts and copies of rows: one kernel, which stands in for torch's while a pass is recorded."""
+"""Sums, scalings and copies of rows: one kernel, which takes the place of torch's in a graph."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
+from sparsegate.kernels.cpu import memory
 from sparsegate.kernels.cpu.emit import Code, Variable
-from sparsegate.kernels.cpu.lanes import float_bits
-from sparsegate.kernels.cpu.matrix import ABSENT, Matrix, line
+from sparsegate.kernels.cpu.matrix import ABSENT, Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
-from sparsegate.kernels.cpu.runtime import Variant, emitted_kernel
+from sparsegate.kernels.cpu.runtime import Float, Variant, emitted_kernel
 from sparsegate.kernels.cpu.tensors import strided
 
 
@@ -17,8 +17,7 @@ class Affine(NamedTuple):
     cpu: Variant
     rows: int
     width: int
-    scale: int  # the bits of an fp32 number
-    divisor: int  # likewise
+    scale: Float
     sigmoid: int
     x: Matrix
     base: Matrix
@@ -26,30 +25,36 @@ class Affine(NamedTuple):
 
 
 @emitted_kernel
-def _affine(code: Code, job: Affine) -> None:
-    for row in claimed_rows(code, job):
-        start = line(code, job.x, row)
-        for column, count in code.vectors(job.width):
+def _affine(code: Code, args: Affine) -> None:
+    for row in claimed_rows(code, args):
+        for place in code.vectors(args.width):
             base = Variable(code.zeros)
-            with code.when(job.base.address):
-                base.value = get(code, job.base, row, column, count)
-            x = code.load(start + column * code.size(job.x.format), job.x.format, count)
-            value = Variable((x * code.from_bits(job.scale) + base.value) / code.from_bits(job.divisor))
-            with code.when(job.sigmoid):
+            with code.when(args.base.address):
+                base.value = get(code, args.base, row, *place)
+            value = Variable(get(code, args.x, row, *place) * code.from_bits(args.scale) + base.value)
+            with code.when(args.sigmoid):
                 value.value = value.value.sigmoid()
-            put(code, job.out, row, column, count, value.value)
+            put(code, args.out, row, *place, value.value)
 
 
 def affine(
-    out: Tensor,
-    x: Tensor,
-    base: Tensor | None = None,
-    *,
-    scale: float = 1,
-    divisor: float = 1,
-    sigmoid: bool = False,
-    index: int = 0,
-) -> None:
-    """`out = (x[index] * scale + base) / divisor`, or its sigmoid, for matrices whose rows are contiguous."""
-    matrices = *strided(x, index), *(ABSENT if base is None else strided(base)), *strided(out)
-    launch(_affine, *out.shape, float_bits(scale), float_bits(divisor), sigmoid, *matrices)
+    x: Tensor, scale: float = 1, base: Tensor | None = None, *, sigmoid: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """`x * scale + base`, or its sigmoid, for tensors of one shape."""
+    out = memory.empty(x.shape, x.dtype) if out is None else out
+    rows = ABSENT if base is None else _rows(base)
+    launch(_affine, x, scale=scale, sigmoid=sigmoid, x=_rows(x), base=rows, out=_rows(out))
+    return out
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    """Along the last axis."""
+    widths = [part.shape[-1] for part in parts]
+    out = memory.empty((*parts[0].shape[:-1], sum(widths)), parts[0].dtype)
+    for part, target in zip(parts, out.split(widths, -1), strict=True):
+        affine(part, out=target)
+    return out
+
+
+def _rows(tensor: Tensor) -> Matrix:
+    return strided(tensor.flatten(0, -2))

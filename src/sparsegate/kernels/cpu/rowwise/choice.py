@@ -14,7 +14,7 @@ from sparsegate.kernels.cpu.emit import Code, Variable
 from sparsegate.kernels.cpu.lanes import I64, Int, Lanes, call
 from sparsegate.kernels.cpu.matrix import ABSENT, Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, launch
-from sparsegate.kernels.cpu.runtime import Variant, emitted_kernel
+from sparsegate.kernels.cpu.runtime import Pointer, Variant, emitted_kernel
 from sparsegate.kernels.cpu.tensors import contiguous, packed
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -27,12 +27,12 @@ class Choose(NamedTuple):
     width: int
     choices: int
     renormalize: int
-    ids: int  # the address of int64 [T, K]
+    ids: Pointer  # int64 [T, K]
     logits: Matrix
     weights: Matrix
     ranks: Matrix  # scratch for three rows of whole vectors, and one to spare in each
-    probs: Matrix  # with it, scores are sigmoids rather than a softmax, and the rest of the job applies
-    bias: int  # the address of fp32 [E], or 0
+    probs: Matrix  # with it, scores are sigmoids rather than a softmax, and the remaining arguments apply
+    bias: Pointer  # fp32 [E]
     groups: int
     top_groups: int
 
@@ -67,22 +67,22 @@ def _take(code: Code, start: Int, count: Int | int) -> Int:
     return place
 
 
-def _within_best_groups(code: Code, job: Choose, ranks: Int) -> None:
+def _within_best_groups(code: Code, args: Choose, ranks: Int) -> None:
     """Strike out the other groups. A group's merit is its best rank or, under a bias, the sum of its best two."""
-    size, width = code.integer(job.width) // job.groups, job.ranks.stride // 3
+    size, width = code.integer(args.width) // args.groups, args.ranks.stride // 3
     saved, merits = ranks + width, ranks + 2 * width
-    code.copy(saved, ranks, code.integer(job.width) * 4)
-    for group in code.range(job.groups):
+    code.copy(saved, ranks, code.integer(args.width) * 4)
+    for group in code.range(args.groups):
         members = ranks + group * size * 4
         merit = Variable(_best(code, members, size))
-        with code.when((size > 1).select(job.bias, 0)):
+        with code.when((size > 1).select(args.bias, 0)):
             _take(code, members, size)
             merit.value += _best(code, members, size)
         code.store_number(merits + group * 4, _ranked(code, merit.value))
-    for i in code.range(job.width, code.lanes):
+    for i in code.range(args.width, code.lanes):
         code.store(ranks + i * 4, code.zeros.splat(-math.inf))
-    for _ in code.range(job.top_groups):
-        offset = _take(code, merits, job.groups) * size * 4
+    for _ in code.range(args.top_groups):
+        offset = _take(code, merits, args.groups) * size * 4
         code.copy(ranks + offset, saved + offset, size * 4)
 
 
@@ -99,35 +99,37 @@ def _scale(code: Code, target: Int, source: Int, count: int, function: Callable[
 
 
 @emitted_kernel
-def _choose(code: Code, job: Choose) -> None:
+def _choose(code: Code, args: Choose) -> None:
     """Ties go to the lower id. Whatever the logits hold, NaN included, the ids are distinct experts."""
-    renormalize, limited = code.integer(job.renormalize) > 0, code.integer(job.groups) > job.top_groups
-    for row in claimed_rows(code, job):
-        matrices = job.logits, job.weights, job.ranks, job.probs
+    renormalize, limited = code.integer(args.renormalize) > 0, code.integer(args.groups) > args.top_groups
+    for row in claimed_rows(code, args):
+        matrices = args.logits, args.weights, args.ranks, args.probs
         logits, weights, ranks, probs = (row * each.stride + each.address for each in matrices)
-        for i, count in code.vectors(job.width):
+        for i, count in code.vectors(args.width):
             values = Variable(code.load(logits + i * 4, count=count))
-            with code.when(limited.select(1, job.bias)):
+            with code.when(limited.select(1, args.bias)):
                 values.value = values.value.sigmoid()
-            with code.when(job.bias):
-                values.value += code.load(i * 4 + job.bias, count=count)
+            with code.when(args.bias):
+                values.value += code.load(i * 4 + args.bias, count=count)
             code.store(ranks + i * 4, _ranked(code, values.value, count))
         with code.when(limited):
-            _within_best_groups(code, job, ranks)
-        for choice in code.range(job.choices):
-            expert = _take(code, ranks, job.width)
-            code.store_integer((row * job.choices + choice) * 8 + job.ids, expert)
+            _within_best_groups(code, args, ranks)
+        for choice in code.range(args.choices):
+            expert = _take(code, ranks, args.width)
+            code.store_integer((row * args.choices + choice) * 8 + args.ids, expert)
             code.store_number(weights + choice * 4, code.broadcast(logits + expert * 4))
-        with code.when(job.probs.address):
-            _scale(code, probs, logits, job.width, Lanes.sigmoid, _sum(code, logits, job.width, Lanes.sigmoid) + 1e-20)
-            total = _sum(code, weights, job.choices, Lanes.sigmoid) + 1e-20
+        with code.when(args.probs.address):
             _scale(
-                code, weights, weights, job.choices, Lanes.sigmoid, code.number(job.renormalize).if_(">", 0, total, 1)
+                code, probs, logits, args.width, Lanes.sigmoid, _sum(code, logits, args.width, Lanes.sigmoid) + 1e-20
             )
-        with code.when(code.integer(job.probs.address) < 1):
+            total = _sum(code, weights, args.choices, Lanes.sigmoid) + 1e-20
+            _scale(
+                code, weights, weights, args.choices, Lanes.sigmoid, code.number(args.renormalize).if_(">", 0, total, 1)
+            )
+        with code.when(code.integer(args.probs.address) < 1):
             exp = partial(_exp_below, code.broadcast(weights))
-            total = _sum(code, renormalize.select(weights, logits), renormalize.select(job.choices, job.width), exp)
-            _scale(code, weights, weights, job.choices, exp, total)
+            total = _sum(code, renormalize.select(weights, logits), renormalize.select(args.choices, args.width), exp)
+            _scale(code, weights, weights, args.choices, exp, total)
 
 
 def _exp_below(top: Lanes, values: Lanes) -> Lanes:
@@ -146,10 +148,20 @@ def choose(
     logits, (rows, width), lanes = contiguous(logits), logits.shape, isa.widest().lanes
     ids, weights = memory.empty((rows, choices), torch.int64), memory.empty((rows, choices), torch.float32)
     ranks = memory.empty((rows, 3 * (width // lanes + 2) * lanes), torch.float32)
-    bias = None if bias is None else contiguous(bias, torch.float32)
-    matrices = *packed(logits), *packed(weights), *packed(ranks), *(ABSENT if probs is None else packed(probs))
-    rule = 0 if bias is None else bias.data_ptr(), *groups
-    launch(_choose, rows, width, choices, renormalize, ids.data_ptr(), *matrices, *rule)
+    launch(
+        _choose,
+        logits,
+        choices=choices,
+        renormalize=renormalize,
+        ids=ids,
+        logits=packed(logits),
+        weights=packed(weights),
+        ranks=packed(ranks),
+        probs=ABSENT if probs is None else packed(probs),
+        bias=None if bias is None else contiguous(bias, torch.float32),
+        groups=groups[0],
+        top_groups=groups[1],
+    )
     return ids, weights
 
 

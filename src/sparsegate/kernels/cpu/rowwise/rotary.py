@@ -1,14 +1,18 @@
 """Rotary positions (arXiv:2104.09864), pairing channel i of a head with channel i + half."""
 
+from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparsegate.kernels.cpu import memory
 from sparsegate.kernels.cpu.emit import Code
+from sparsegate.kernels.cpu.lanes import call
 from sparsegate.kernels.cpu.matrix import Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
-from sparsegate.kernels.cpu.runtime import Variant, emitted_kernel
+from sparsegate.kernels.cpu.runtime import Float, Pointer, Variant, emitted_kernel
 from sparsegate.kernels.cpu.tensors import contiguous, packed
 
 
@@ -27,23 +31,54 @@ class Rotary(NamedTuple):
 
 
 @emitted_kernel
-def _rotate(code: Code, job: Rotary) -> None:
-    turned = code.integer(job.turned) * job.half * 2
-    for row in claimed_rows(code, job):
-        for head in code.range(turned, 2 * job.half):
-            for i, count in code.vectors(job.half):
-                cos, sin = (get(code, table, row % job.positions, i, count) for table in (job.cos, job.sin))
-                low, high = (get(code, job.x, row, head + i + shift, count) for shift in (0, job.half))
-                put(code, job.out, row, head + i, count, low * cos - high * sin)
-                put(code, job.out, row, head + i + job.half, count, high * cos + low * sin)
-        for i, count in code.vectors(code.integer(job.width) - turned):
-            put(code, job.out, row, turned + i, count, get(code, job.x, row, turned + i, count))
+def _rotate(code: Code, args: Rotary) -> None:
+    turned = code.integer(args.turned) * args.half * 2
+    for row in claimed_rows(code, args):
+        for head in code.range(turned, 2 * args.half):
+            for i, count in code.vectors(args.half):
+                cos, sin = (get(code, table, row % args.positions, i, count) for table in (args.cos, args.sin))
+                low, high = (get(code, args.x, row, head + i + shift, count) for shift in (0, args.half))
+                put(code, args.out, row, head + i, count, low * cos - high * sin)
+                put(code, args.out, row, head + i + args.half, count, high * cos + low * sin)
+        for i, count in code.vectors(code.integer(args.width) - turned):
+            put(code, args.out, row, turned + i, count, get(code, args.x, row, turned + i, count))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     """Turn the first `heads` of x [..., L, H, head_dim] by angles [L, head_dim / 2], or [..., L, head_dim / 2]."""
-    x, cos, sin, out = contiguous(x).flatten(-2), contiguous(cos), contiguous(sin), memory.empty(x.shape, x.dtype)
-    positions, half = cos.shape[:-1].numel(), cos.shape[-1]
-    matrices = *packed(x), *packed(out.flatten(-2)), *packed(cos), *packed(sin)
-    launch(_rotate, x.shape[:-1].numel(), x.shape[-1], heads, half, positions, *matrices)
+    out = memory.empty(x.shape, x.dtype)
+    given = {"x": x.flatten(-2), "out": out.flatten(-2), "cos": cos, "sin": sin}
+    matrices = {name: packed(contiguous(each)) for name, each in given.items()}
+    launch(_rotate, given["x"], turned=heads, half=cos.shape[-1], positions=cos.shape[:-1].numel(), **matrices)
     return out
+
+
+class Angles(NamedTuple):
+    next_task: int
+    cpu: Variant
+    rows: int
+    width: int
+    positions: Pointer  # int64 [rows]
+    frequencies: Pointer  # fp32 [width]
+    scale: Float
+    cos: Matrix
+    sin: Matrix
+
+
+@emitted_kernel
+def _angles(code: Code, args: Angles) -> None:
+    for row in claimed_rows(code, args):
+        position = code.number(code.load_integer(args.positions + row * 8))
+        for i, count in code.vectors(args.width):
+            angles = code.load(args.frequencies + i * 4, count=count) * position
+            for name, out in ("cos", args.cos), ("sin", args.sin):
+                value = angles.like(call(code.builder, f"llvm.{name}.v{code.lanes}f32", angles.ir.type, angles.ir))
+                put(code, out, row, i, count, value * code.from_bits(args.scale))
+
+
+def angles(positions: Tensor, frequencies: Sequence[float], scale: float) -> tuple[Tensor, Tensor]:
+    """The scaled cosines and sines [..., N] of positions [...] times N frequencies."""
+    cos, sin = (memory.empty((*positions.shape, len(frequencies)), torch.float32) for _ in range(2))
+    given = {"positions": contiguous(positions, torch.int64), "frequencies": array("f", frequencies), "scale": scale}
+    launch(_angles, cos, cos=packed(cos), sin=packed(sin), **given)
+    return cos, sin

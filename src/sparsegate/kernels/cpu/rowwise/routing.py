@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsegate.kernels.cpu import isa, memory
 from sparsegate.kernels.cpu.emit import FORMATS, Code, Variable
 from sparsegate.kernels.cpu.matrix import Matrix
-from sparsegate.kernels.cpu.runtime import Variant, emitted_kernel
+from sparsegate.kernels.cpu.runtime import Pointer, Variant, emitted_kernel
 from sparsegate.kernels.cpu.tensors import contiguous, packed, threads_for
 
 _EXPERTS_AT_ONCE = 4
@@ -21,15 +21,15 @@ class Project(NamedTuple):
     rows: int
     width: int
     experts: int
-    x: int  # the address of fp32 [T, D]
-    out: int  # and of fp32 [T, E]
+    x: Pointer  # fp32 [T, D]
+    out: Pointer  # fp32 [T, E]
     weight: Matrix
 
 
 @emitted_kernel
-def _project(code: Code, job: Project) -> None:
+def _project(code: Code, args: Project) -> None:
     """Dot products of a few tokens by a few experts. At an edge, the last of either is computed again."""
-    rows, experts, height = code.integer(job.rows), code.integer(job.experts), code.isa.rows // 3
+    rows, experts, height = code.integer(args.rows), code.integer(args.experts), code.isa.rows // 3
     slices = (experts + (_EXPERTS_AT_ONCE - 1)) // _EXPERTS_AT_ONCE
     for task in code.claims((rows + (_TASK_TOKENS - 1)) // _TASK_TOKENS * slices, 1):
         first = task // slices * _TASK_TOKENS
@@ -37,24 +37,23 @@ def _project(code: Code, job: Project) -> None:
         for row in code.range((rows - first).at_most(_TASK_TOKENS), height):
             tokens = [(first + row + i).at_most(rows - 1) for i in range(height)]
             totals = [[Variable(code.zeros) for _ in tokens] for _ in columns]
-            for format in code.switch(job.weight.format, FORMATS):
-                for k, count in code.vectors(job.width):
-                    values = [code.load((token * job.width + k) * 4 + job.x, count=count) for token in tokens]
+            for format in code.switch(args.weight.format, FORMATS):
+                for k, count in code.vectors(args.width):
+                    values = [code.load((token * args.width + k) * 4 + args.x, count=count) for token in tokens]
                     for column, sums in zip(columns, totals, strict=True):
-                        place = column * job.weight.stride + k * code.size(format) + job.weight.address
-                        code.prefetch(place + _EXPERTS_AT_ONCE * job.weight.stride)
+                        place = column * args.weight.stride + k * code.size(format) + args.weight.address
+                        code.prefetch(place + _EXPERTS_AT_ONCE * args.weight.stride)
                         weights = code.load(place, format, count)
                         for total, value in zip(sums, values, strict=True):
                             total.value += value * weights
             for column, sums in zip(columns, totals, strict=True):
                 for token, total in zip(tokens, sums, strict=True):
-                    code.store_number((token * experts + column) * 4 + job.out, total.value.sum())
+                    code.store_number((token * experts + column) * 4 + args.out, total.value.sum())
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
     """fp32 [T, D] by [E, D] of any format. Unlike the products' tiles, it never rounds x."""
-    x, weight, rows, experts = contiguous(x), contiguous(weight), x.shape[0], weight.shape[0]
-    out = memory.empty((rows, experts), torch.float32)
-    job = (0, 0, *x.shape, experts, x.data_ptr(), out.data_ptr(), *packed(weight))
-    _project.run(isa.widest(), job, threads_for(rows * weight.numel()))
+    x, weight, (rows, width), experts = contiguous(x), contiguous(weight), x.shape, weight.shape[0]
+    out, threads = memory.empty((rows, experts), torch.float32), threads_for(rows * weight.numel())
+    _project.launch(isa.widest(), threads, rows=rows, width=width, experts=experts, x=x, out=out, weight=packed(weight))
     return out

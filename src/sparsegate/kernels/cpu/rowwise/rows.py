@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
 from sparsegate.kernels.cpu import isa
 from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.lanes import Int, Lanes
@@ -13,15 +15,16 @@ from sparsegate.kernels.cpu.tensors import threads_for
 RUN_OF_ROWS = 32
 
 
-def launch(kernel: Kernel, rows: int, width: int, *fields: int) -> None:
-    """Run a job that begins with `next_task`, `cpu`, `rows` and `width`."""
+def launch(kernel: Kernel, like: Tensor, /, **arguments: Any) -> None:
+    """Launch a kernel whose arguments include `rows` and `width`, which are those of `like` [..., width]."""
+    rows, width = like.shape[:-1].numel(), like.shape[-1]
     threads = threads_for(8 * rows * width) if rows > RUN_OF_ROWS else 1
-    kernel.run(isa.widest(), (0, 0, rows, width, *fields), threads)
+    kernel.launch(isa.widest(), threads, rows=rows, width=width, **arguments)
 
 
-def claimed_rows(code: Code, job: Any) -> Iterator[Int]:
-    for first in code.claims(job.rows, RUN_OF_ROWS):
-        for row in code.range((job.rows - first).at_most(RUN_OF_ROWS)):
+def claimed_rows(code: Code, args: Any) -> Iterator[Int]:
+    for first in code.claims(args.rows, RUN_OF_ROWS):
+        for row in code.range((args.rows - first).at_most(RUN_OF_ROWS)):
             yield first + row
 
 

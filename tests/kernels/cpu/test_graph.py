@@ -1,4 +1,3 @@
-import errno
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -10,8 +9,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from sparsegate import functional
-from sparsegate.kernels.cpu import plans, workspace
-from sparsegate.kernels.cpu.recording import Recording
+from sparsegate.kernels.cpu import graph
+from sparsegate.kernels.cpu.graph import Graph, GraphBreak
 from tests.functional import cases
 
 pytestmark = pytest.mark.usefixtures("replays")
@@ -19,17 +18,17 @@ pytestmark = pytest.mark.usefixtures("replays")
 
 @pytest.fixture(scope="module")
 def replays():
-    """Plan at the first call. Gives the result of each replay."""
-    results, real = [], plans._Plan.run
+    """Capture at the first call. Gives the result of each replay."""
+    results, real = [], Graph.replay
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plans, "_WORTH_RECORDING", 0)
-        patch.setattr(plans, "_known", plans._Known())
-        patch.setattr(plans._Plan, "run", lambda *arguments: results.append(real(*arguments)) or results[-1])
+        patch.setattr(graph, "_WORTH_CAPTURING", 0)
+        patch.setattr(graph, "_recurring", graph._Recurring())
+        patch.setattr(Graph, "replay", lambda *arguments: results.append(real(*arguments)) or results[-1])
         yield results
 
 
-def unplanned(ids, tensors):
-    """A call that wants gradients is never planned."""
+def eagerly(ids, tensors):
+    """A call that wants gradients is never captured."""
     return cases.call(ids, **tensors | {"x": tensors["x"].detach().requires_grad_()}).detach()
 
 
@@ -51,7 +50,7 @@ def test_other_tensors_of_the_same_layouts_give_the_bits_of_a_full_call(tokens, 
         tensors |= {name: cases.laid_out(each, layout) for name, each in tensors.items() if each.is_floating_point()}
         with mode():
             outputs.append(cases.call(ids, **tensors))
-        expected.append(unplanned(ids, tensors))
+        expected.append(eagerly(ids, tensors))
     assert all(map(torch.equal, outputs, expected))
 
 
@@ -89,28 +88,28 @@ def test_a_bound_on_the_rows_that_blank_ids_exceed_still_works():
     ids, tensors = cases.make(4)
     ids[1:] = 3
     for _ in range(3):
-        assert torch.equal(cases.call(ids, max_rows=2, **tensors), unplanned(ids, tensors))
+        assert torch.equal(cases.call(ids, max_rows=2, **tensors), eagerly(ids, tensors))
 
 
-def test_threads_do_not_share_a_plan():
+def test_threads_do_not_share_a_graph():
     problems = [cases.make(5, 200, 100) for _ in range(40)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda problem: cases.call(problem[0], **problem[1]), problems))
-    assert all(torch.equal(result, unplanned(*problem)) for result, problem in zip(results, problems, strict=True))
+    assert all(torch.equal(result, eagerly(*problem)) for result, problem in zip(results, problems, strict=True))
 
 
 def test_few_layouts_are_kept(monkeypatch):
-    monkeypatch.setattr(plans, "_MOST_LAYOUTS", 3)
-    monkeypatch.setattr(plans, "_known", plans._Known())
+    monkeypatch.setattr(graph, "_MOST_LAYOUTS", 3)
+    monkeypatch.setattr(graph, "_recurring", graph._Recurring())
     for width in range(1, 9):
         functional.linear(torch.ones(1, width), torch.ones(2, width), backend="cpu")
-    assert len(plans._known.plans) == 3
+    assert len(graph._recurring.graphs) == 3
 
 
 @pytest.fixture
 def known(monkeypatch):
-    monkeypatch.setattr(plans, "_known", plans._Known())
-    return plans._known.plans
+    monkeypatch.setattr(graph, "_recurring", graph._Recurring())
+    return graph._recurring.graphs
 
 
 def test_arguments_that_were_one_tensor_may_later_be_two(known, replays):
@@ -129,40 +128,53 @@ def test_codes_that_must_be_copied_are_not_read_as_floats(kind):
 
 
 def test_a_call_works_on_where_the_system_refuses_its_blanks(known, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+    def refuse(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
-    monkeypatch.setattr(plans.mmap, "mmap", refuse)
+    monkeypatch.setattr(torch, "empty_strided", refuse)
     ids, tensors = cases.make(1)
-    assert all(torch.equal(cases.call(ids, **tensors), unplanned(ids, tensors)) for _ in range(3))
+    assert all(torch.equal(cases.call(ids, **tensors), eagerly(ids, tensors)) for _ in range(3))
     assert list(known.values()) == [None]
 
 
-def test_a_plan_keeps_neither_a_copy_of_large_weights_nor_a_workspace_of_its_own(known):
+def test_a_graph_keeps_no_copy_of_large_weights(known):
     x, weight = torch.ones(1, 512), torch.ones(600, 1024)
     functional.linear(x, weight[:, ::2], backend="cpu")
     functional.linear(x, weight[:, :512], backend="cpu")
     copying, plain = known.values()
     assert copying is None
-    assert any(each is workspace.owner(1) for each in plain.recording._held)
+    assert plain.scratch == 600 * 4
 
 
-def test_a_rehearsal_reads_nothing_until_it_is_replayed():
+def test_a_graph_follows_its_inputs_on_any_thread():
     ids, tensors = cases.make(2)
-    later = ids.clone()
-    ids.fill_(-1)
-    tensors["weights"] = tensors["weights"].float()
-    recording = Recording(lambda: cases.call(ids, **tensors), rehearsal=True)
-    ids.copy_(later)
-    assert torch.equal(recording.replay(), unplanned(ids, tensors))
+    captured = Graph(lambda ids, x: cases.call(ids, **tensors | {"x": x}), [torch.full_like(ids, -1), tensors["x"]])
+    with ThreadPoolExecutor(1) as thread:  # which has another workspace
+        got = thread.submit(captured.replay, [ids, tensors["x"]]).result()
+    assert torch.equal(got, eagerly(ids, tensors))
 
 
-def test_recordings_that_overlap_leave_torch_as_it_was():
+def test_an_operation_of_torch_is_a_graph_break_that_is_named():
+    with pytest.raises(GraphBreak, match=r"aten\.cumsum"):
+        Graph(lambda x: x.cumsum(0), [torch.ones(3)])
+
+
+def test_captures_that_overlap_leave_torch_as_it_was():
     begun, ended = threading.Event(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        Recording(lambda: pool.submit(Recording, lambda: begun.set() or ended.wait(10)) and begun.wait(10))
+        Graph(lambda: pool.submit(Graph, lambda: begun.set() or ended.wait(10), []) and begun.wait(10), [])
         ended.set()
     assert not is_in_torch_dispatch_mode()
+
+
+def test_an_interrupt_that_skips_a_pop_leaves_no_dispatch_mode(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(graph._Capture, "__exit__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        Graph(lambda x: x, [torch.ones(3)])
+    assert not torch._C._len_torch_dispatch_stack()
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

@@ -1,0 +1,169 @@
+"""The state of a decoder's mixers for each request, in pages that are made as they are needed."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsegate.kernels.paging import PAGE, PageTable
+from sparsegate.models.engine.prefixes import Key, PrefixCache, keys_of
+from sparsegate.models.engine.request import Request
+from sparsegate.models.mixer import StateSpec
+
+_LOGITS = "logits"
+_PREFIX_SHARE = 0.25  # of the budget
+
+
+class State(NamedTuple):
+    """A running request's.
+
+    Attributes:
+        tables: one for each group of layers.
+        checkpoints: the positions at which its pages are kept for other requests. With none, they never are.
+    """
+
+    tables: list[PageTable]
+    checkpoints: list[int]
+
+
+class Group(NamedTuple):
+    """Layers that keep the same kind of state, and so can share their pages."""
+
+    spec: StateSpec
+    layers: list[int]
+
+    @property
+    def page_bytes(self) -> int:
+        return len(self.layers) * math.prod(self.spec.shape) * self.spec.dtype.itemsize
+
+    def read_at(self, position: int) -> range:
+        """The pages that a pass from `position` on needs of those before it."""
+        window = 2 if self.spec.recurrent else self.spec.window or position + 1
+        return range(max(position + 1 - window, 0) // PAGE, -(-position // PAGE))
+
+    def written(self, start: int, stop: int) -> range:
+        return range((stop - 1 if self.spec.recurrent else start) // PAGE, -(-stop // PAGE))
+
+
+class PagedCache:
+    """Gives requests their pages, within a budget in bytes that the prefix cache yields to."""
+
+    def __init__(self, specs: Sequence[StateSpec], device: torch.device, budget: int) -> None:
+        self.groups = [
+            Group(spec, [i for i, each in enumerate(specs) if each == spec]) for spec in dict.fromkeys(specs)
+        ]
+        self.device, self.budget, self.prefixes = device, budget, PrefixCache(int(budget * _PREFIX_SHARE))
+        self._is_recurrent = any(spec.recurrent for spec in specs)
+        self._pages: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(page.nbytes for page in self._pages.values())
+
+    def clear(self) -> None:
+        self.prefixes.entries.clear()
+
+    def admit(self, request: Request, reuse: bool) -> Tensor | None:
+        """Start a request from its longest cached prefix. If that is all of it, this gives the next token's logits.
+
+        Reading a last token again would round differently from the first time, and a seed would not repeat its reply.
+        """
+        state, length, logits = State([PageTable() for _ in self.groups], []), request.unread, None
+        if reuse:
+            keys = keys_of(request.tokens(0, length))
+            matches = self.prefixes.matches(keys)
+            for position, key in matches:
+                whole = self.prefixes.entries.get((key, _LOGITS)) if key == keys[-1] else None
+                number, position = (position - 1) // PAGE, min(position, length - (whole is None))
+                if self._restore(state, [*keys[:number], key], position):
+                    request.computed, logits = position, whole
+                    break
+            # Where this prompt leaves an earlier one, the next may too. A chat's next turn may change its last tokens.
+            forks = (min(matches[0][0], length - 1) if matches else 0), length - 1
+            state.checkpoints.extend(sorted({*(each - each % PAGE for each in forks), length}))
+        request.state = state
+        return logits
+
+    def reserve(self, request: Request, count: int) -> int:
+        """Make the pages for up to `count` more tokens. Gives how many may be read, which is 0 if memory is short."""
+        start, state = request.computed, request.state
+        if self._is_recurrent:  # a snapshot can be taken only between passes
+            count = min([count, *(each - start for each in state.checkpoints if each > start)])
+        wanted = []
+        for group, table in zip(self.groups, state.tables, strict=True):
+            # A prompt that cannot fit is found out at once, and one that has begun is not overtaken.
+            is_bounded = group.spec.recurrent or group.spec.window
+            numbers = group.written(start, start + (count if is_bounded else request.unread))
+            wanted += [(group, table, number) for number in numbers if number not in table.pages]
+        if wanted and not self._make_space(sum(group.page_bytes for group, *_ in wanted)):
+            return 0
+        for group, table, number in wanted:
+            table.put(number, self._new_page(group))
+        return count
+
+    def advance(self, request: Request, count: int, logits: np.ndarray) -> None:
+        """Count the tokens that a pass has read, and free the pages that have left a window."""
+        start, stop, state = request.computed, request.computed + count, request.state
+        request.computed = stop
+        for position in state.checkpoints:
+            if start < position <= stop:
+                self._keep(request, position, logits if position == stop == len(request.prompt) else None)
+        if start // PAGE != stop // PAGE or start % PAGE == 0:
+            for group, table in zip(self.groups, state.tables, strict=True):
+                oldest = group.read_at(stop if group.spec.recurrent else stop - stop % PAGE).start
+                for number in [number for number in table.pages if number < oldest]:
+                    del table.pages[number]
+
+    def release(self, request: Request) -> None:
+        if request.state.checkpoints and request.computed:
+            self._keep(request, request.computed)
+
+    def _restore(self, state: State, keys: list[Key], position: int) -> bool:
+        """Fill the tables with all that is needed at `position`, if it is cached."""
+        shared = position - (len(keys) - 1) * PAGE  # of the last key's tokens
+        if not shared or (self._is_recurrent and shared != len(keys[-1].tokens)):
+            return False
+        wanted = [(i, number) for i, group in enumerate(self.groups) for number in group.read_at(position)]
+        if not all((keys[number], i) in self.prefixes.entries for i, number in wanted):
+            return False
+        pages = [self.prefixes.entries[keys[number], i] for i, number in wanted]
+        if position % PAGE and not self._make_space(sum(group.page_bytes for group in self.groups)):
+            return False
+        for (i, number), page in zip(wanted, pages, strict=True):
+            is_written = number == position // PAGE
+            state.tables[i].put(number, self._new_page(self.groups[i]).copy_(page) if is_written else page)
+        return True
+
+    def _keep(self, request: Request, position: int, logits: np.ndarray | None = None) -> None:
+        """Put what is needed at `position` in the prefix cache. Earlier pages go in last, and so are evicted last."""
+        keys = keys_of(request.tokens(0, position))
+        if logits is not None:
+            self.prefixes.put(keys[-1], _LOGITS, torch.from_numpy(logits.copy()))
+        for i, (group, table) in enumerate(zip(self.groups, request.state.tables, strict=True)):
+            if not group.spec.recurrent:
+                for number in reversed(range(group.read_at(position - position % PAGE).start, len(keys))):
+                    if number in table.pages:
+                        self.prefixes.put(keys[number], i, table.pages[number])
+            elif position % PAGE == 0:
+                self.prefixes.put(keys[-1], i, table.pages[len(keys) - 1])
+            elif self._make_space(group.page_bytes):  # the request may go on writing its own
+                self.prefixes.put(keys[-1], i, self._new_page(group).copy_(table.pages[len(keys) - 1]))
+        self.prefixes.trim()
+
+    def _make_space(self, size: int) -> bool:
+        while (excess := self.nbytes + size - self.budget) > 0:
+            if not self.prefixes.entries:
+                return False
+            while excess > 0 and self.prefixes.entries:  # a page that a request also holds is not freed
+                excess -= self.prefixes.evict()
+        return True
+
+    def _new_page(self, group: Group) -> Tensor:
+        with torch.inference_mode(False):  # a later pass may run outside it
+            page = torch.empty(len(group.layers), *group.spec.shape, dtype=group.spec.dtype, device=self.device)
+        self._pages[id(page)] = page
+        return page

@@ -1,0 +1,92 @@
+"""Noticing that a model has changed: graphs hold the addresses of its weights, and cached state follows from them."""
+
+from itertools import chain
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from sparsegate import torch_internals
+
+_SETTING = bool | int | float | str | BaseModel | None
+_WHOLE_BELOW, _SAMPLES = 1 << 14, 256  # bytes
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """A hook may depend on anything and change anything, so nothing that it has touched is reused."""
+    return any(map(torch_internals.has_forward_hooks, model.modules()))
+
+
+def fingerprint(model: nn.Module) -> list[Any]:
+    """A value that differs once the model computes something else. It keeps no weight alive.
+
+    Torch counts the changes to a tensor, but not those made through `.data` or NumPy, so bytes are sampled too.
+    """
+    first = next(model.parameters())
+    described: list[Any] = [first.dtype, first.device, _autocast(first.device)]
+    if has_hooks(model):
+        return described
+    for module in model.modules():
+        described.append((type(module).forward, torch_internals.is_compiled(module), _attributes(module)))
+    weights = _weights(model)
+    described += [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in weights]
+    described.append(torch_internals.versions([each for each in weights if not each.is_inference()]))
+    for device in {each.device for each in weights}:
+        samples = [_sample(each) for each in weights if each.device == device]
+        described.append(torch.cat(samples).cpu().numpy().tobytes())
+    return described
+
+
+class Guard:
+    """The part of `fingerprint` that is quick enough for every step. It keeps the weights' memory alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._weights = _weights(model)
+        self._storages = [each.untyped_storage() for each in self._weights]
+        self._counted = [each for each in self._weights if not each.is_inference()]
+        self._tables = _tables(model)
+        self._device = next(model.parameters()).device
+        self._expected = self._read()
+
+    def holds(self) -> bool:
+        return self._read() == self._expected
+
+    def _read(self) -> tuple[Any, ...]:
+        return (
+            torch_internals.hooks_registered(),
+            _autocast(self._device),
+            list(map(id, chain.from_iterable(map(dict.values, self._tables)))),
+            list(map(Tensor.data_ptr, self._weights)),
+            torch_internals.versions(self._counted),
+        )
+
+
+def _autocast(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """The public ones. A loose tensor is left out, since modules keep results in those."""
+    return {
+        name: value if isinstance(value, _SETTING) else id(value)
+        for name, value in vars(module).items()
+        if not (name.startswith("_") or name == "training" or isinstance(value, Tensor))
+    }
+
+
+def _tables(model: nn.Module) -> list[dict[str, Any]]:
+    return [table for module in model.modules() for table in torch_internals.member_tables(module) if table]
+
+
+def _weights(model: nn.Module) -> list[Tensor]:
+    """Those that have memory of their own."""
+    members = chain.from_iterable(table.values() for table in _tables(model))
+    return [each for each in members if type(each) in (Tensor, nn.Parameter) and not each.is_meta]
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """Some of its bytes, an odd step apart, so that they come from every part of a number."""
+    start, step = weight.storage_offset() * weight.itemsize, weight.nbytes // _SAMPLES | 1
+    stored = torch.empty(0, dtype=torch.uint8, device=weight.device).set_(weight.untyped_storage())
+    return stored[start : start + weight.nbytes : 1 if weight.nbytes < _WHOLE_BELOW else step]

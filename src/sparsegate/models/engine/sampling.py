@@ -1,0 +1,216 @@
+"""From logits to tokens."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, NamedTuple, Self, TypedDict, Unpack
+
+import numpy as np
+import torch
+
+log = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-6
+_BLOCK = 512
+
+# The settings of a generation config that are ours by the same name, and those that we lack, by their neutral value.
+_HONOURED = (
+    *("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("no_repeat_ngram_size", "min_new_tokens", "begin_suppress_tokens"),
+)
+_LACKED = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "min_length", "penalty_alpha"), 0),
+    **dict.fromkeys(("top_h", "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    "watermarking_config": None,
+}
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The keywords that every way of generating takes beside the temperature. `Sampling` describes them."""
+
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    no_repeat_ngram_size: int
+    logit_bias: Mapping[int | tuple[int, ...], float]
+    begin_suppress_tokens: Sequence[int]
+    min_new_tokens: int
+    seed: int | None
+    stop: str | Sequence[str]
+    logprobs: int | None
+
+
+class Logprobs(NamedTuple):
+    """Natural logarithms of the model's own probabilities, before any penalty or temperature."""
+
+    chosen: float
+    top: dict[int, float]
+    """Of the likeliest tokens, best first."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How one request's tokens are chosen. Penalties come first, then the temperature, `top_k`, `top_p` and `min_p`.
+
+    Attributes:
+        temperature: 0 takes the likeliest token; 1 samples from the model's distribution.
+        top_k: sample among so many of the likeliest tokens. 0 is all.
+        top_p: sample among the likeliest tokens that hold this share of the probability.
+        min_p: sample among the tokens that are at least this share as likely as the best.
+        repetition_penalty: divides the positive logits, and multiplies the negative ones, of all tokens so far.
+        presence_penalty: is subtracted from the logit of each token that the reply holds.
+        frequency_penalty: likewise, once for each time that it holds it.
+        no_repeat_ngram_size: no run of so many tokens may occur twice. 0 allows any.
+        logit_bias: is added to a token's logit; or to that of a tuple's last, where the others have just occurred.
+        begin_suppress_tokens: may not begin the reply.
+        min_new_tokens: no end token comes before so many others.
+        seed: makes sampling repeatable. Without it, torch's global generator gives one.
+        stop: the reply ends before the first of these strings.
+        logprobs: report each token's log-probability, and those of so many of the likeliest.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    logit_bias: Mapping[int | tuple[int, ...], float] = field(default_factory=dict)
+    begin_suppress_tokens: Sequence[int] = ()
+    min_new_tokens: int = 0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        self._require("temperature", "0 for the likeliest token, or more", lambda value: 0 <= value < math.inf)
+        self._require("top_p", "a share above 0 and at most 1", lambda value: 0 < value <= 1)
+        self._require("min_p", "a share from 0 to 1", lambda value: 0 <= value <= 1)
+        self._require(
+            "repetition_penalty", "1 for none, or another positive number", lambda value: 0 < value < math.inf
+        )
+        for name in "presence_penalty", "frequency_penalty":
+            self._require(name, "a finite number", math.isfinite)
+        for name in "top_k", "no_repeat_ngram_size", "min_new_tokens":
+            self._require(name, "a whole number from 0 on", _is_count)
+        self._require("logprobs", "a whole number from 0 on", lambda value: value is None or _is_count(value))
+        self._require("logit_bias", "biases below infinity", lambda given: all(b < math.inf for b in given.values()))
+        self._require("stop", "strings that are not empty", lambda given: all(isinstance(s, str) and s for s in given))
+
+    @classmethod
+    def of(cls, stated: Mapping[str, Any], temperature: float = 0.0, **options: Unpack[SamplingOptions]) -> Self:
+        """These settings, with a model's generation config for those that are not given."""
+        if lacked := [name for name, neutral in _LACKED.items() if stated.get(name) not in (None, neutral)]:
+            log.warning("The model's generation config sets %s, which sparsegate does not apply.", ", ".join(lacked))
+        defaults: dict[str, Any] = {name: stated[name] for name in _HONOURED if stated.get(name) is not None}
+        if defaults.get("top_k") == -1:  # vLLM's way to say "all"
+            del defaults["top_k"]
+        banned = [*([token] for token in stated.get("suppress_tokens") or ()), *(stated.get("bad_words_ids") or ())]
+        biases = {tuple(ids): bias for ids, bias in stated.get("sequence_bias") or ()}
+        defaults["logit_bias"] = biases | dict.fromkeys(map(tuple, banned), -math.inf)
+        defaults["stop"] = stated.get("stop_strings") or ()
+        defaults.update(options)
+        return cls(temperature, **defaults)
+
+    def random(self, prompt: Sequence[int], repeat: int) -> Random:
+        """A prompt's own random numbers, the same in any batch. Each `repeat` of it gets others."""
+        seed = self.seed
+        if seed is None and self.temperature >= _GREEDY_BELOW:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        return Random(f"{seed} {repeat} {prompt}")
+
+    @property
+    def adjusts_logits(self) -> bool:
+        penalties = self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty
+        return any(
+            (*penalties, self.no_repeat_ngram_size, self.logit_bias, self.begin_suppress_tokens, self.min_new_tokens)
+        )
+
+    def adjusted(self, logits: np.ndarray, prompt: list[int], reply: list[int], end_ids: Sequence[int]) -> np.ndarray:
+        """A copy of logits [V], with the biases, the penalties and the bans, in the order of transformers."""
+        logits, tokens = logits.copy(), prompt + reply
+        for key, bias in self.logit_bias.items():
+            *before, token = key if isinstance(key, tuple) else (key,)
+            if token < len(logits) and tokens[len(tokens) - len(before) :] == before:
+                logits[token] += bias
+        if self.repetition_penalty != 1:
+            seen = np.array(tokens)
+            logits[seen] *= np.where(logits[seen] > 0, 1 / self.repetition_penalty, self.repetition_penalty)
+        if reply and (self.presence_penalty or self.frequency_penalty):
+            seen, counts = np.unique(reply, return_counts=True)
+            logits[seen] -= self.presence_penalty + self.frequency_penalty * counts
+        banned = [
+            *(() if reply else self.begin_suppress_tokens),
+            *(end_ids if len(reply) < self.min_new_tokens else ()),
+        ]
+        if 0 < (size := self.no_repeat_ngram_size) <= len(tokens):
+            runs = np.lib.stride_tricks.sliding_window_view(tokens, size)
+            banned += runs[(runs[:, :-1] == runs[-1, 1:]).all(1), -1].tolist()
+        logits[[token for token in banned if token < len(logits)]] = -math.inf
+        return logits
+
+    def choose(self, logits: np.ndarray, random: Random) -> int:
+        """A token for fp32 logits [V]."""
+        best = int(logits.argmax())
+        if not math.isfinite(logits[best]):
+            raise FloatingPointError(
+                "The model's logits are not finite; its weights are damaged or overflow their dtype, "
+                "or the sampling settings ban every token."
+            )
+        if self.temperature < _GREEDY_BELOW:
+            return best
+        if not 0 < self.top_k < len(logits):
+            return self._draw(logits, best, random)
+        kept = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
+        return int(kept[self._draw(logits[kept], int(kept.searchsorted(best)), random)])
+
+    def _draw(self, logits: np.ndarray, best: int, random: Random) -> int:
+        """Draw from the whole distribution. If that lands past `top_p` or `min_p`, draw again among likelier tokens.
+
+        A CPU sorts a vocabulary in about the time of the model's step. This takes one round with probability `top_p`,
+        and each round halves the mass on average.
+        """
+        weights = logits - logits[best]
+        weights *= 1 / self.temperature
+        np.exp(weights, out=weights)
+        starts, nucleus = np.arange(0, len(weights), _BLOCK), None
+        while True:
+            sums = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
+            first = _BLOCK * _index(sums, random)
+            token = first + _index(weights[first : first + _BLOCK].cumsum(dtype=np.float64), random)
+            is_likely = weights[token] >= self.min_p
+            if token == best or (is_likely and self.top_p == 1):
+                return token
+            nucleus = nucleus or self.top_p * sums[-1]
+            weights *= weights > weights[token]
+            if is_likely and weights.sum() < nucleus:
+                return token
+
+    def report(self, logits: np.ndarray, token: int) -> Logprobs | None:
+        if self.logprobs is None:
+            return None
+        logprobs = torch.from_numpy(logits).log_softmax(0)
+        values, tokens = logprobs.topk(min(self.logprobs, len(logits)))
+        return Logprobs(float(logprobs[token]), dict(zip(tokens.tolist(), values.tolist(), strict=True)))
+
+    def _require(self, name: str, wanted: str, holds: Callable[[Any], bool]) -> None:
+        if not holds(value := getattr(self, name)):
+            raise ValueError(f"{name}={value!r:.60} is not allowed; choose {wanted}.")
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and value >= 0
+
+
+def _index(sums: np.ndarray, random: Random) -> int:
+    """An index, given the running sums of the weights. One of weight 0 is never drawn."""
+    return int(sums.searchsorted((1 - random.random()) * sums[-1]))
