@@ -3,8 +3,13 @@ import re
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import Ernie4_5Config, Ernie4_5ForCausalLM
 
+import sparsegate as sg
+from sparsegate.checkpoints.families import FAMILIES
 from sparsegate.layers import record_routes, replay_routes
+from sparsegate.models import Decoder
+from tests.checkpoints.samples import IDS, distance, randomized
 from tests.layers.builders import step
 from tests.test_docs import ROOT, samples
 
@@ -40,6 +45,18 @@ def test_the_sample_router_learns_from_replayed_routes(names):
     assert torch.equal(replayed.expert_ids, moe.route(x).expert_ids)
     assert (replayed.weights[:, 0] < replayed.weights[:, 1]).all()  # the recorded order is now the wrong way round
     assert gradients["router.weight"].any()
+
+
+def test_the_sample_family_loads_and_exports_with_the_logits_of_transformers(names, tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "ernie4_5", names["Ernie"]())
+    sizes = {"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+    theirs = randomized(Ernie4_5ForCausalLM(Ernie4_5Config(**sizes, num_attention_heads=4, rope_theta=100.0)))
+    theirs.save_pretrained(tmp_path / "in")
+    ours = sg.load(tmp_path / "in")
+    assert isinstance(ours, Decoder)
+    assert distance(ours(IDS), theirs(IDS).logits) < 1e-5
+    back = Ernie4_5ForCausalLM.from_pretrained(sg.export(ours, tmp_path / "out"))
+    assert_close(back.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
 def test_the_files_and_targets_that_the_page_names_exist():

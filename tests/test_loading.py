@@ -45,7 +45,7 @@ def test_a_broken_download_is_one_plain_fault(monkeypatch):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("in_transformers", [False, True])
 def test_json_files_that_a_windows_editor_saved_give_the_same_model(tmp_path, encoding, in_transformers):
-    their_model("mixtral", sliding_window=3).save_pretrained(tmp_path) if in_transformers else our_model().save(
+    their_model("mixtral", hidden_act="relu").save_pretrained(tmp_path) if in_transformers else our_model().save(
         tmp_path
     )
     tokenizer().save(tmp_path)
@@ -66,6 +66,7 @@ def test_json_files_that_a_windows_editor_saved_give_the_same_model(tmp_path, en
         {"model_type": "gemma3", "text_config": {"hidden_size": 10**19}},
         {"format_version": 1, "vocab_size": 10**19},
         {"format_version": 1, "moe": {"num_experts": 10**9}},
+        {"format_version": 2, "layers": [{"feed_forward": {"num_experts": 10**9}}]},
     ],
 )
 def test_a_config_past_a_limit_is_refused_before_any_model_is_outlined(tmp_path, stated):
@@ -86,7 +87,7 @@ def test_a_config_past_a_limit_is_refused_before_any_model_is_outlined(tmp_path,
     ],
 )
 def test_a_damaged_model_for_transformers_is_one_plain_fault(tmp_path, damage, message):
-    their_model("mixtral", sliding_window=3).save_pretrained(tmp_path)
+    their_model("mixtral", hidden_act="relu").save_pretrained(tmp_path)
     tokenizer().save(tmp_path)
     damage(tmp_path)
     with pytest.raises(ValueError, match=message):

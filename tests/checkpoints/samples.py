@@ -17,6 +17,7 @@ _QWEN = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32
 _SCALES = {"embedding_multiplier": 3, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 2.5}
 FAMILIES = {
     "llama": {"head_dim": 8, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 5},
     "mixtral": {"num_local_experts": 5, "head_dim": 24},
     "granitemoe": {"num_local_experts": 5, "tie_word_embeddings": True, **_SCALES},
     "olmoe": {"num_experts": 5, "num_experts_per_tok": 3, "eos_token_id": 0},

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparsegate as sg
-from sparsegate.checkpoints.families import UnsupportedError, read_config
+from sparsegate.checkpoints.families import UnsupportedError, family_of
 from sparsegate.models import Decoder
 from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config, our_model, their_model, tokenizer
 
@@ -17,6 +17,7 @@ SWIGLU = {"activation": "swiglu"}
     ("family", "preset", "moe", "settings"),
     [
         ("llama", None, {}, {"tie_embeddings": True}),
+        ("mistral", None, {}, {"num_heads": 6, "head_dim": 8}),
         ("mixtral", "mixtral", {"routed_scale": 2.5}, {"head_dim": 10, "rope_theta": 99.0}),
         ("mixtral", "st-moe", {}, {}),
         ("mixtral", "shazeer", SWIGLU, {}),
@@ -75,10 +76,9 @@ def test_a_folder_is_exported_in_the_dtype_asked_for(tmp_path):
         ("deepseek-v3", {}, "moe.score='sigmoid'"),
         ("switch", {}, "moe.activation='relu'"),
         ("expert-choice", {}, "moe.router='expert-choice'"),
-        ("st-moe", {"dense_layers": [0]}, r"dense_layers=\[0\]"),
+        ("st-moe", {"dense_layers": [0]}, "moe.activation='geglu'"),
         ("mixtral", {"qk_norm": "head", "residual_scale": 0.5}, "qk_norm='head'"),
         (None, {"qkv_bias": True}, "qkv_bias=True"),
-        (None, {"num_heads": 6, "head_dim": 8}, "do not divide"),
     ],
 )
 def test_a_model_that_no_family_expresses_is_refused_with_the_reason(preset, settings, reason, tmp_path):
@@ -88,7 +88,7 @@ def test_a_model_that_no_family_expresses_is_refused_with_the_reason(preset, set
 
 
 def test_a_checkpoint_of_another_family_needs_no_export(tmp_path):
-    their_model("mixtral", sliding_window=3).save_pretrained(tmp_path / "in")
+    their_model("mixtral", hidden_act="relu").save_pretrained(tmp_path / "in")
     with pytest.raises(ValueError, match="needs no export"):
         sg.export(tmp_path / "in", tmp_path / "out")
 
@@ -111,6 +111,6 @@ def test_the_token_that_starts_a_text_is_stated(tmp_path):
 @pytest.mark.parametrize("option", ["norm_topk_prob", "num_experts_per_tok"])
 def test_a_null_option_is_not_given_our_meaning(option):
     stated = their_model("olmoe").config.to_diff_dict() | {"architectures": ["OlmoeForCausalLM"]}
-    assert not read_config(stated).moe.renormalize
+    assert not family_of(stated).read_config(stated).moe.renormalize
     with pytest.raises(UnsupportedError, match=f"{option}=None"):
-        read_config(stated | {option: None})
+        family_of(stated).read_config(stated | {option: None})

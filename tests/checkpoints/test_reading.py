@@ -2,11 +2,12 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
 import sparsegate as sg
 from sparsegate import hf
@@ -42,14 +43,25 @@ def test_logits_are_those_of_transformers(family, saving, tmp_path):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_options_left_out_take_the_defaults_of_transformers(name, tmp_path):
     family = families.FAMILIES[name]
-    left_out = {*families._DEFAULTS, *family.defaults, *family.only, "rope_parameters"}
     theirs = their_model(name)
     theirs.config.save_pretrained(tmp_path)
-    edit_config(tmp_path, without=left_out)
-    config = type(theirs.config).from_pretrained(tmp_path)
-    assert families.read_config(json.loads((tmp_path / "config.json").read_text())) == families.read_config(
-        config.to_diff_dict()
-    )
+    edit_config(tmp_path, without={*family.defaults, "rope_parameters", "layer_types"})
+    bare, filled = json.loads((tmp_path / "config.json").read_text()), type(theirs.config).from_pretrained(tmp_path)
+    assert family.read_config(bare) == family.read_config(filled.to_diff_dict())
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_every_option_that_transformers_declares_is_known(name):
+    """An unknown field is passed over, which is right only while transformers passes it over too."""
+    family = families.FAMILIES[name]
+    declared = {field.name for field in fields(CONFIG_MAPPING[name])} - {
+        field.name for field in fields(PreTrainedConfig)
+    }
+    read = {"num_hidden_layers", "max_position_embeddings", "rope_parameters", "layer_types"}
+    read |= {"shared_expert_intermediate_size", *family.options.values(), *family.defaults, *family.only}
+    for_training = {"initializer_range", "attention_dropout", "pretraining_tp", "router_jitter_noise"}
+    for_training |= {"output_router_logits", "router_aux_loss_coef"}
+    assert declared - read - for_training == {"use_cache", "bos_token_id", "eos_token_id", "pad_token_id"}
 
 
 def test_gradients_are_those_of_transformers(tmp_path):
@@ -63,21 +75,21 @@ def test_gradients_are_those_of_transformers(tmp_path):
 
 def test_a_config_as_transformers_4_wrote_it_is_read(mixtral):
     edit_config(mixtral, ["rope_parameters", "dtype"], rope_theta=70.0, rope_scaling=None, torch_dtype="float32")
-    assert sg.load(mixtral).config.rope_theta == 70
+    assert sg.load(mixtral).config.layers[0].mixer.rotary.theta == 70
 
 
 @pytest.mark.parametrize(
     ("family", "option"),
     [
-        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}}),
         ("llama", {"attention_bias": True}),
         ("llama", {"mlp_bias": True}),
         ("llama", {"hidden_act": "gelu"}),
-        ("mixtral", {"sliding_window": 3}),
+        ("llama", {"sliding_window": 3}),
         ("mixtral", {"hidden_act": "relu"}),
         ("olmoe", {"clip_qkv": 0.1}),
-        ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 3}),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 3}),
+        ("mixtral", {"sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("qwen3_moe", {"hidden_act": "gelu"}),
         ("granitemoe", {"is_causal": False}),
     ],
     ids=str,

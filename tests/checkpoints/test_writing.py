@@ -75,7 +75,7 @@ def test_a_matrix_of_another_width_stays_with_a_note(tmp_path, caplog):
 
 def test_what_cannot_be_quantised_is_refused_and_leaves_nothing(source, tmp_path):
     our_model(None, d_model=24, d_ff=20).save(tmp_path / "narrow")
-    their_model("mixtral", sliding_window=3).save_pretrained(tmp_path / "windowed")
+    their_model("mixtral", hidden_act="relu").save_pretrained(tmp_path / "relu")
     sg.quantize(source, tmp_path / "eight", "int8")
     spoilt = our_model()
     spoilt.head.data[3, 3] = torch.nan
@@ -83,7 +83,7 @@ def test_what_cannot_be_quantised_is_refused_and_leaves_nothing(source, tmp_path
     for name, kind, message in [
         ("source", "int3", "choose int8 or int4"),
         ("narrow", "int8", "none can be quantised"),
-        ("windowed", "int8", "sliding_window=3.*--quantize int8"),
+        ("relu", "int8", "hidden_act='relu'.*--quantize int8"),
         ("eight", "int4", "quantised already"),
         ("spoilt", "int8", "In head of .*NaN"),
     ]:

@@ -71,7 +71,7 @@ def test_bad_sampling_is_refused_before_the_model_is_read(generate, tmp_path):
 
 
 def test_transformers_prints_nothing_of_its_own(tmp_path):
-    model = samples.their_model("mixtral", sliding_window=3)
+    model = samples.their_model("mixtral", hidden_act="relu")
     model.register_buffer("spare", model.lm_head.weight[0].clone())  # transformers reports it in a table
     model.save_pretrained(tmp_path)
     samples.tokenizer().save(tmp_path)

@@ -53,7 +53,7 @@ def test_four_bit_experts_take_under_30_percent_of_bfloat16():
 
 
 def test_load_quantises_the_experts_of_a_model_that_stays_in_transformers(tmp_path):
-    tiny_model("mixtral", sliding_window=3, **WIDE).bfloat16().save_pretrained(tmp_path)
+    tiny_model("mixtral", hidden_act="relu", **WIDE).bfloat16().save_pretrained(tmp_path)
     model = sg.load(tmp_path, "float32", "int8")
     assert {each.dtype for each in stacks(model)} == {torch.int8}
     assert distance(model(tokens()), sg.load(tmp_path, "float32")(tokens())) < 0.05

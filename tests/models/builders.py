@@ -38,7 +38,10 @@ def decoder(settings=None, moe=None, width=32, mixers=(None, None)):
     """`mixers` has a window, None or "recurrent" for each layer."""
     moe = MoEConfig(d_model=width, d_expert=width, num_experts=6, **{"top_k": 3} | (moe or {}))
     sizes = {"vocab_size": VOCAB, "max_length": 20 * PAGE, "num_layers": len(mixers), "num_heads": 4, "num_kv_heads": 2}
-    model = Decoder(DecoderConfig(**sizes | (settings or {}), d_model=width, d_ff=width, moe=moe))
+    config = DecoderConfig(**sizes | (settings or {}), d_model=width, d_ff=width, moe=moe).model_dump()
+    for layer, mixer in zip(config["layers"], mixers, strict=True):
+        layer["mixer"]["window"] = None if mixer == "recurrent" else mixer
+    model = Decoder(DecoderConfig(**config))
     for weight in model.parameters():
         if weight.dim() == 1:
             nn.init.uniform_(weight, 0.5, 1.5)
@@ -47,8 +50,6 @@ def decoder(settings=None, moe=None, width=32, mixers=(None, None)):
     for block, mixer in zip(model.blocks, mixers, strict=True):
         if mixer == "recurrent":
             block.attention = MovingAverage(width)
-        else:
-            block.attention.config = block.attention.config.model_copy(update={"window": mixer})
     return model.eval()
 
 

@@ -19,7 +19,7 @@ def in_transformers_names(config, tensors):
     }
     for layer in range(config.num_layers):
         ours = {name.removeprefix(f"blocks.{layer}."): tensor for name, tensor in tensors.items()}
-        heads = [config.head_dim * n for n in (config.num_heads, config.num_kv_heads, config.num_kv_heads)]
+        heads = [24, 12, 12]
         theirs = {
             f"self_attn.{p}_proj.weight": w for p, w in zip("qkv", ours["attention.qkv"].split(heads), strict=True)
         }
@@ -51,7 +51,7 @@ def test_logits_loss_and_gradients_equal_those_of_transformers(make_decoder, pre
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "rms_norm_eps": config.norm_eps,
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
     }
     if preset:
         described = transformers.MixtralConfig(**sizes, intermediate_size=10, num_local_experts=16)
@@ -117,7 +117,7 @@ def test_a_saved_model_loads_with_the_same_logits(make_decoder, tmp_path, settin
     loaded = sg.load(tmp_path / "model")
     assert torch.equal(loaded(ids), model(ids))
     assert loaded.tokenizer.encode("the cat") == model.tokenizer.encode("the cat")
-    assert json.loads((tmp_path / "model/config.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "model/config.json").read_text())["format_version"] == 2
     assert len({file.stat().st_mode for file in (tmp_path / "model").iterdir()}) == 1
 
 
@@ -143,9 +143,9 @@ def test_saving_never_overwrites_a_folder(make_decoder, tmp_path):
         ("model.safetensors", lambda data: data[:-100], "model.safetensors is cut short"),
         ("config.json", lambda data: data[:50], "config.json is cut short"),
         ("tokenizer.json", lambda data: data[:50], "tokenizer.json is damaged"),
-        ("config.json", lambda data: data.replace(b'"format_version": 1', b'"format_version": 2, "new": 0'), "upgrade"),
-        ("config.json", lambda data: data.replace(b'"num_layers": 2', b'"num_layers": 3'), "does not fit"),
-        ("config.json", lambda data: data.replace(b'"num_layers": 2', b'"num_layers": 9999999'), "num_layers=9999999"),
+        ("config.json", lambda data: data.replace(b'"format_version": 2', b'"format_version": 3, "new": 0'), "upgrade"),
+        ("config.json", lambda data: data.replace(b'"head_dim": 6', b'"head_dim": 8'), "does not fit"),
+        ("config.json", lambda data: data.replace(b'"head_dim": 6', b'"head_dim": 9999999'), "head_dim=9999999"),
     ],
 )
 def test_a_damaged_folder_is_refused_with_the_cause(make_decoder, tmp_path, file, damage, message):

@@ -80,7 +80,7 @@ def test_our_dense_model_keeps_its_logits_in_any_shape(tmp_path_factory, slices,
     result = sg.upcycle(folder / "in", folder / "out", **shape, native=native)
     sparse = sg.load(folder / "out")
     assert distance(sparse(IDS), ours(IDS)) < 1e-5
-    assert sparse.config.dense_layers == tuple(layer for layer in range(3) if (layer + 1) % every)
+    assert list(sparse.config.sparse_layers) == [layer for layer in range(3) if (layer + 1) % every == 0]
     if native:
         assert (result.model_type, result.active_parameters) == (None, sparse.config.active_parameters)
     else:

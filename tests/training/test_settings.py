@@ -15,13 +15,13 @@ def test_every_preset_costs_what_the_dense_block_costs(size, preset):
     decoder = config(size=size, preset=preset)
     moe = decoder.moe
     used = moe.experts_per_token + moe.shared_experts
-    exact_width = 3 * decoder.d_model * decoder.d_ff / (used * moe.expert_parameters / moe.d_expert)
+    exact_width = 3 * decoder.d_model * SIZES[size]["d_ff"] / (used * moe.expert_parameters / moe.d_expert)
     assert moe.d_expert == round(exact_width)
 
 
 def test_the_default_holds_eight_times_the_dense_parameters_and_sees_no_later_token():
     decoder = config()
-    assert decoder.moe.num_experts * decoder.moe.expert_parameters == 8 * 3 * decoder.d_model * decoder.d_ff
+    assert decoder.moe.num_experts * decoder.moe.expert_parameters == 8 * 3 * decoder.d_model * SIZES["tiny"]["d_ff"]
     assert not decoder.moe.sees_later_tokens
 
 

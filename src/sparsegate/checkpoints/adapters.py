@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsegate.checkpoints import names
-from sparsegate.checkpoints.families import UnsupportedError
+from sparsegate.checkpoints.families import Family, UnsupportedError, family_of
 from sparsegate.checkpoints.precision import Precision
 from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.source import ADAPTER_WEIGHTS_FILE, Source
@@ -95,6 +94,8 @@ class AdaptedCheckpoint:
                 raise UnsupportedError(f"it has {name}={value!r:.60}, which needs PEFT")
         self._base = Checkpoint(self._adapter.base)
         self.config = self._base.config
+        if type(family_of(self._adapter.base.config)).import_weights is not Family.import_weights:
+            raise UnsupportedError("the decoder rearranges the weights of its base's family")
 
     def load(self, precision: Precision, *, map_experts: bool = False) -> Decoder:
         with without_weights():
@@ -193,12 +194,10 @@ def to_peft(
 
 def _parts(name: str, shape: tuple[int, ...], config: DecoderConfig) -> Iterator[tuple[int, str, tuple[int, ...]]]:
     """The first row, name and shape of transformers' tensors in a weight of ours: as published, then in memory."""
-    model_type = (config.transformers_config or {}).get("model_type")
-    for layout in dict.fromkeys(
-        (str(model_type), f"stacked {model_type}" if model_type == "granitemoe" else "stacked")
-    ):
+    family = family_of(config.transformers_config or {})
+    for layout in dict.fromkeys((0, len(family.layouts(name)) - 1)):
         row = 0
-        for part, part_shape in names.parts(name, shape, config, layout):
+        for part, part_shape in family.parts(name, shape, config, layout):
             yield row, part, part_shape
             row += torch.Size(part_shape[:-1]).numel()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from sparsegate import functional
-from sparsegate.checkpoints import names
-from sparsegate.checkpoints.families import FAMILIES, UnsupportedError, read_config, revised, settings_of, write_config
+from sparsegate.checkpoints.families import FAMILIES, Family, SparseFamily, UnsupportedError, family_of
+from sparsegate.checkpoints.families.base import Weights, settings_of
 from sparsegate.checkpoints.precision import float_dtype
 from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.source import Source
@@ -30,8 +30,9 @@ _TRAINING_ONLY = (
     *("expert_dropout", "jitter", "init_std", "init_scale", "init_cutoff"),
     *("capacity_factor", "eval_capacity_factor", "capacity_group", "drop_order", "skip_below", "skipped_fill_slots"),
 )
-# `_Weights` folds these into the weights, exactly.
+# These are folded into the weights, exactly.
 _FOLDED = ("routed_scale", "shared_experts", "shared_gate")
+_NO_EFFECT = ("format_version", "max_length", "transformers_config")
 # In eval mode these add no noise and balance nothing, and so choose as the plain router does.
 _PLAIN_IN_EVAL = ("noisy", "sinkhorn")
 _UNWRITTEN = (*FACTORS, "noise_weight")
@@ -83,7 +84,7 @@ def to_transformers(
     tokenizer: Tokenizer | None,
     dtype: torch.dtype | None = None,
 ) -> LazyCheckpoint:
-    """A decoder as a checkpoint of the first family that can express it, or else a `NoFamilyError`."""
+    """A decoder as a checkpoint of the family that `choose_family` finds, or else a `NoFamilyError`."""
     stated, stored = choose_family(config), weights["embedding"].spec.dtype
     dtype = dtype or (stored if stored.is_floating_point else torch.float32)
     # transformers would otherwise fill in the token ids of the family's own tokenizer.
@@ -91,89 +92,88 @@ def to_transformers(
     start = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", "")) if tokenizer else None
     stated = {"bos_token_id": start, "eos_token_id": ends or None, "pad_token_id": None} | stated
     stated |= dict.fromkeys(stated.keys() & {"dtype", "torch_dtype"} or {"dtype"}, str(dtype).removeprefix("torch."))
-    return LazyCheckpoint(stated, _Weights(config, weights, stated["model_type"], dtype).theirs, tokenizer)
+    family = family_of(stated)
+    plain = family.export_weights(_plain_weights(weights, config), config)
+    return LazyCheckpoint(stated, _their_tensors(plain, config, family, dtype), tokenizer)
 
 
 def choose_family(config: DecoderConfig) -> dict[str, Any]:
     """The config.json of the model's base, or else of the first family, that computes what `config` does."""
-    ours, losses = _meaning(config), {}
     if base := config.transformers_config:
-        with suppress(UnsupportedError, KeyError):
-            if _meaning(read_config(theirs := revised(base, config))) == ours:
+        with suppress(UnsupportedError):
+            if not _lost(config, theirs := family_of(base).revise_config(base, config)):
                 return theirs
+    losses = {}
     for model_type, family in FAMILIES.items():
-        if family.is_sparse == bool(config.moe):
-            theirs = write_config(config, model_type)
-            try:
-                kept = _meaning(read_config(theirs))
-            except UnsupportedError:
-                continue
-            losses[model_type] = [f"{name}={value!r}" for name, value in ours.items() if kept.get(name) != value]
-            if model_type == "llama" and config.d_model % config.num_heads:
-                losses[model_type].append(f"heads that do not divide d_model={config.d_model}")
-            if not losses[model_type]:
-                return theirs
+        if isinstance(family, SparseFamily) == bool(config.moe):
+            with suppress(UnsupportedError):
+                losses[model_type] = _lost(config, theirs := family.write_config(config))
+                if not losses[model_type]:
+                    return theirs
     nearest = min(losses, key=lambda model_type: len(losses[model_type]))
     raise NoFamilyError(nearest, ", ".join(losses[nearest]))
 
 
+def _lost(config: DecoderConfig, theirs: Mapping[str, Any]) -> list[str]:
+    """The settings that a config.json, when it is read back, has failed to keep."""
+    kept = _meaning(family_of(theirs).read_config(theirs))
+    return [f"{name}={value!r:.200}" for name, value in _meaning(config).items() if kept.get(name) != value]
+
+
 def _meaning(config: DecoderConfig) -> dict[str, Any]:
-    """The settings that decide the logits in eval mode."""
-    idle = [f"moe.{name}" for name in (*_TRAINING_ONLY, *_FOLDED)]
-    if config.moe and not config.dense_layers:
-        idle.append("d_ff")
-    if config.moe and config.moe.top_groups == config.moe.num_groups:
+    """The settings that decide the logits in eval mode. One that varies is listed layer by layer."""
+    settings, blocks = settings_of(config), config.sparse_layers.values()
+    if blocks:
+        settings["dense_layers"] = [[layer for layer in range(config.num_layers) if layer not in config.sparse_layers]]
+        settings["moe.d_shared"] = [moe.d_shared * moe.shared_experts for moe in blocks]
+        settings["moe.router"] = ["token-choice" if moe.router in _PLAIN_IN_EVAL else moe.router for moe in blocks]
+    idle = [*_NO_EFFECT, *(f"moe.{name}" for name in (*_TRAINING_ONLY, *_FOLDED))]
+    if all(moe.top_groups == moe.num_groups for moe in blocks):
         idle += ["moe.num_groups", "moe.top_groups"]
-    if config.moe and config.moe.router in _PLAIN_IN_EVAL:
-        idle.append("moe.router")
-    return {name: value for name, value in settings_of(config).items() if name not in idle}
+    return {
+        name: values[0] if values.count(values[0]) == len(values) else values
+        for name, values in settings.items()
+        if name not in idle
+    }
 
 
-class _Weights:
-    """A decoder's weights under a family's names, each made only when it is written."""
+def _plain_weights(weights: Mapping[str, LazyTensor], config: DecoderConfig) -> Weights:
+    """In floats, with adapters and scales folded in."""
 
-    def __init__(
-        self, config: DecoderConfig, ours: Mapping[str, LazyTensor], model_type: str, dtype: torch.dtype
-    ) -> None:
-        self._dtype, self._ours, self._scales = dtype, dict(ours), dict[str, float]()
-        for layer in range(config.num_layers):
-            if moe := config.sparse_block(layer):
-                self._scales[f"blocks.{layer}.feed_forward.experts.down"] = moe.routed_scale
-                if model_type == "qwen2_moe":
-                    self._add_gated_shared_expert(f"blocks.{layer}.feed_forward", config.d_model)
-        self.theirs: dict[str, LazyTensor] = {}
-        for name, weight in self._ours.items():
-            if name.rpartition(".")[2] not in _UNWRITTEN:
-                start, whole = 0, shape_of(weight.spec.meta())
-                for theirs, shape in names.parts(name, whole, config, model_type):
-                    end = start + (math.prod(shape[:-1]) if len(shape) > 1 else shape[0])
-                    self.theirs[theirs] = LazyTensor(TensorSpec(shape, dtype), partial(self._pieces, name, start, end))
-                    start = end
-        self._current: tuple[str, Tensor] | None = None
-
-    def _pieces(self, name: str, start: int, end: int) -> Iterator[Tensor]:
-        if self._current is None or self._current[0] != name:
-            self._current = name, self._rows(name)
-        rows = self._current[1][start:end]
-        piece = rows.to(self._dtype)
-        if self._dtype == torch.float16 and piece.isinf().any():
-            raise ValueError(f"{name} reaches {rows.abs().max():.3g}, which float16 cannot hold; choose bfloat16.")
-        yield piece
-
-    def _rows(self, name: str) -> Tensor:
-        weight = self._ours[name].read()
+    def pieces(name: str) -> Iterator[Tensor]:
+        weight = weights[name].read()
         if functional.is_quantized(weight):
             weight = functional.dequantize(weight)
-        if f"{name}_a" in self._ours:
-            weight = with_update(weight, self._ours[f"{name}_a"].read(), self._ours[f"{name}_b"].read())
-        if (scale := self._scales.get(name, 1)) != 1:
-            weight = weight.double() * scale
-        return weight.flatten(0, -2) if weight.ndim > 1 else weight
+        if f"{name}_a" in weights:
+            weight = with_update(weight, weights[f"{name}_a"].read(), weights[f"{name}_b"].read())
+        yield weight.float()
 
-    def _add_gated_shared_expert(self, prefix: str, width: int) -> None:
-        """Qwen2-MoE always has one. It may be 0 wide, and a gate of zeros halves its output."""
-        self._ours.setdefault(f"{prefix}.shared.up", LazyTensor.of(torch.zeros(1, 0, width)))
-        self._ours.setdefault(f"{prefix}.shared.down", LazyTensor.of(torch.zeros(1, width, 0)))
-        if f"{prefix}.shared_gate" not in self._ours:
-            self._ours[f"{prefix}.shared_gate"] = LazyTensor.of(torch.zeros(1, width))
-            self._scales[f"{prefix}.shared.down"] = 2
+    plain = {name: weight for name, weight in weights.items() if name.rpartition(".")[2] not in _UNWRITTEN}
+    for name, weight in plain.items():
+        if not weight.spec.dtype.is_floating_point or f"{name}_a" in weights:
+            spec = TensorSpec(tuple(shape_of(weight.spec.meta())), torch.float32)
+            plain[name] = LazyTensor(spec, partial(pieces, name))
+    for layer, moe in config.sparse_layers.items():
+        if moe.routed_scale != 1:
+            down = f"blocks.{layer}.feed_forward.experts.down"
+            plain[down] = plain[down].scaled(moe.routed_scale)
+    return plain
+
+
+def _their_tensors(weights: Weights, config: DecoderConfig, family: Family, dtype: torch.dtype) -> Weights:
+    """Cut each weight into the family's tensors. They are written in order, so each weight is read once."""
+    read, theirs = lru_cache(1)(LazyTensor.read), {}
+
+    def pieces(name: str, start: int, end: int) -> Iterator[Tensor]:
+        numbers = read(weights[name]).flatten()[start:end]
+        piece = numbers.to(dtype)
+        if dtype == torch.float16 and piece.isinf().any():
+            raise ValueError(f"{name} reaches {numbers.abs().max():.3g}, which float16 cannot hold; choose bfloat16.")
+        yield piece
+
+    for name, weight in weights.items():
+        end = 0
+        for part, shape in family.parts(name, weight.spec.shape, config):
+            start, end = end, end + math.prod(shape)
+            theirs[part] = LazyTensor(TensorSpec(shape, dtype), partial(pieces, name, start, end))
+    return theirs

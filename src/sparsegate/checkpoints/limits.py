@@ -32,9 +32,10 @@ def read_config_file(file: Path) -> dict[str, Any]:
 def check_sizes(stated: Mapping[str, Any], origin: str) -> None:
     """Refuse a config, of any family, in which a size at any depth is past its limit. `origin` names it then."""
     for name, value in stated.items():
-        if isinstance(value, Mapping):
-            check_sizes(value, origin)
-        elif isinstance(value, int | float):
+        for part in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(part, Mapping):
+                check_sizes(part, origin)
+        if isinstance(value, int | float):
             limit = next((limit for pattern, limit in _LIMITS.items() if pattern.search(str(name))), value)
             if value > limit:
                 raise ValueError(f"{origin} has {name}={value}, but the limit is {limit:,}; correct it.")

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsegate import functional
-from sparsegate.checkpoints import names
-from sparsegate.checkpoints.families import UnsupportedError, read_config
+from sparsegate.checkpoints.families import UnsupportedError, family_of
 from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
 from sparsegate.checkpoints.source import Source
 from sparsegate.kernels.quantization import BITS, DTYPES, STEP
@@ -37,7 +36,10 @@ class Checkpoint:
         if source.is_ours:
             self.config = read_description(source.config_file, DecoderConfig)
         else:
-            self.config = read_config(source.config).model_copy(update={"transformers_config": source.config})
+            self.family = family_of(source.config)
+            self.config = self.family.read_config(source.config).model_copy(
+                update={"transformers_config": source.config}
+            )
             if (source.folder / TOKENIZER_CONFIG_FILE).exists() and not (source.folder / TOKENIZER_FILE).exists():
                 raise UnsupportedError(f"its tokenizer has no {TOKENIZER_FILE}")
 
@@ -110,9 +112,10 @@ class Checkpoint:
         return tensors
 
     def _renamed(self, theirs: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-        if self.config.tie_embeddings and names.HEAD in theirs and names.EMBEDDING in theirs:
-            if torch.equal(theirs[names.HEAD].read(), theirs[names.EMBEDDING].read()):
-                del theirs[names.HEAD]
+        (head,), (embedding,) = self.family.layouts("head")[0], self.family.layouts("embedding")[0]
+        if self.config.tie_embeddings and head in theirs:
+            if torch.equal(theirs[head].read(), theirs.setdefault(embedding, theirs[head]).read()):
+                del theirs[head]
             else:  # as transformers does
                 self.config = self.config.model_copy(update={"tie_embeddings": False})
         weights = {name: self._take(name, shape, theirs) for name, shape in self._shapes().items()}
@@ -120,14 +123,14 @@ class Checkpoint:
         spare = ("rotary_emb.inv_freq", "shared_expert_gate.weight")
         if unused := [name for name, each in theirs.items() if each.spec.nbytes and not name.endswith(spare)]:
             raise UnsupportedError(f"it has a weight, {unused[0]}, that the decoder has no place for")
-        return weights
+        return self.family.import_weights(weights, self.config)
 
     def _take(self, name: str, shape: tuple[int, ...], theirs: dict[str, LazyTensor]) -> LazyTensor:
         """Remove from `theirs` the tensors of one weight, in whichever layout it has them."""
-        first = {layout: next(names.parts(name, shape, self.config, layout))[0] for layout in names.layouts(name)}
-        layout = next((layout for layout in first if first[layout] in theirs), names.USUAL)
+        firsts = [names[0].format(e=0) for names in self.family.layouts(name)]
+        layout = next((layout for layout, first in enumerate(firsts) if first in theirs), 0)
         parts = []
-        for part_name, wanted in names.parts(name, shape, self.config, layout):
+        for part_name, wanted in self.family.parts(name, shape, self.config, layout):
             if (part := theirs.pop(part_name, None)) is None:
                 raise ValueError(f"{self.name} lacks {part_name}; give a whole checkpoint of a causal language model.")
             if not part.spec.dtype.is_floating_point or part.spec.dtype.itemsize == 1:

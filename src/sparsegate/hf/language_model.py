@@ -19,7 +19,7 @@ from sparsegate.hf.balancing import Balancer
 from sparsegate.hf.hooks import layers_of
 from sparsegate.hf.linears import can_fuse_loss, fused_loss, use_fast_linears
 from sparsegate.hf.lora import add_lora, lora_config, merged
-from sparsegate.hf.meta_model import on_meta_device
+from sparsegate.hf.meta_model import max_length_of, on_meta_device
 from sparsegate.hf.quantization import has_quantized_experts
 from sparsegate.hf.saving import Origin, write_adapter, write_checkpoint
 from sparsegate.models.generation import generate
@@ -66,8 +66,7 @@ class CausalLM(nn.Module):
     @property
     def max_length(self) -> int:
         """The longest sequence that the model was made for. Recurrent models state none."""
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return limit if limit and limit > 0 else _NO_LIMIT
+        return max_length_of(self.model.config) or _NO_LIMIT
 
     @property
     def vocab_size(self) -> int:

@@ -12,6 +12,7 @@ import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from sparsegate.checkpoints.families.rotary import context_length
 from sparsegate.hf.introspection import Block
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -41,6 +42,13 @@ def config_of(stated: Mapping[str, Any]) -> Any:
     kind = transformers.CONFIG_MAPPING[model_type]
     with on_meta_device():
         return kind.from_dict(kind._decode_special_floats(copy.deepcopy(dict(stated))))  # JSON has no infinity
+
+
+def max_length_of(config: Any) -> int | None:
+    """The longest sequence that a model was made for. Recurrent models state none."""
+    text = config.get_text_config()
+    stated = getattr(text, "max_position_embeddings", None)
+    return context_length(text.to_dict() | {"max_position_embeddings": stated}) if stated and stated > 0 else None
 
 
 def options_of(block: Block, config: Any) -> dict[str, Any]:

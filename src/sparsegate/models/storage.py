@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from sparsegate.layers.validation import explain
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STAGING = ".staging"
 LOCK = ".sparsegate-lock"
 CONFIG_FILE = "config.json"

@@ -133,6 +133,10 @@ class LazyTensor:
         """Apply a function, under which each row stands alone, a piece at a time."""
         return LazyTensor(spec, lambda: map(function, self.pieces()))
 
+    def scaled(self, factor: float) -> "LazyTensor":
+        """In float64, so that only a later cast rounds."""
+        return self.convert(self.spec._replace(dtype=torch.float64), lambda piece: piece.double() * factor)
+
     def select(self, axis: int, indices: Tensor) -> "LazyTensor":
         shape = (*self.spec.shape[:axis], len(indices), *self.spec.shape[axis + 1 :])
         return LazyTensor(self.spec._replace(shape=shape), lambda: [self.read().index_select(axis, indices)])

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sparsegate.checkpoints import Checkpoint, Source
+from sparsegate.layers import MoEConfig
 from sparsegate.layers.validation import validate
-from sparsegate.models import DecoderConfig
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.tensors import LazyTensor
 from sparsegate.models.tokenizer_files import TokenizerFiles
@@ -81,15 +81,17 @@ class _OurCut(Cut):
     def __init__(self, source: Source, keep: int | None, remove: float | None, native: bool) -> None:
         self._checkpoint, self._native = Checkpoint(source), native
         old, moe = self._checkpoint.config, self._checkpoint.config.moe
-        self._depths = [layer for layer in range(old.num_layers) if old.sparse_block(layer)]
-        if moe is None or not self._depths:
+        self._depths = list(old.sparse_layers)
+        if moe is None:
             raise ValueError(f"{source.name} is dense, so it has no experts to remove; give an MoE.")
+        if len(set(old.sparse_layers.values())) > 1:
+            raise ValueError(f"The MoE layers of {source.name} differ in their settings; give a model with one kind.")
         if moe.router == "hash":
             raise ValueError(f"{source.name} routes by token id, so its tokens have no second choice; give another.")
         super().__init__(len(self._depths), moe.num_experts, moe.num_groups, keep, remove)
         self.top_k = _top_k(moe.top_k, self.keep // moe.num_groups * moe.top_groups)
         smaller = {"num_experts": self.keep, "top_k": self.top_k, "num_devices": math.gcd(moe.num_devices, self.keep)}
-        self._config = validate(DecoderConfig, old.model_dump() | {"moe": moe.model_dump() | smaller})
+        self._config = old.with_blocks(dict.fromkeys(self._depths, validate(MoEConfig, dict(moe) | smaller)))
 
     def check_weights(self) -> None:
         self._checkpoint.weights()

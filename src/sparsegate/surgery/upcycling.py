@@ -20,8 +20,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsegate.checkpoints import Checkpoint, Source, names
+from sparsegate.checkpoints import Checkpoint, Source
+from sparsegate.checkpoints.families import FAMILIES, SparseFamily
 from sparsegate.layers import MoEConfig
+from sparsegate.layers.validation import validate
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.storage import output_folder
 from sparsegate.models.tensors import LazyTensor, OnProgress, TensorSpec
@@ -82,7 +84,7 @@ def upcycle(
             result.config["dtype"] = "float32"
         result.write(folder, on_progress)
     total = sum(math.prod(tensor.spec.shape) for tensor in result.tensors.values())
-    idle = len(layers) * (experts - top_k) * expert_size
+    idle = (experts - top_k) * expert_size
     return Upcycling(fspath(out), result.config.get("model_type"), experts, top_k, layers, total, total - idle)
 
 
@@ -172,23 +174,24 @@ class _Copier:
 
 
 def _ours(source: Source, plan: _Plan, native: bool) -> tuple[LazyCheckpoint, list[int], int]:
-    """The result, its sparse layers and the parameters of one expert."""
+    """The result, its sparse layers and the parameters of one expert from each."""
     checkpoint = Checkpoint(source)
     config = checkpoint.config
     if config.moe:
         raise ValueError(f"{source.name} has experts already; give a dense model.")
-    (sparse, dense), width = plan.layers(config.num_layers), plan.width(config.d_ff)
+    (sparse, _), blocks = plan.layers(config.num_layers), {}
     weights, copier = checkpoint.weights(), _Copier(plan)
     if is_quantized(weights):
         raise ValueError(f"{source.name} is quantised, so its copies could not be trained apart; give its original.")
     for layer in sparse:
         up, down = (weights.pop(f"blocks.{layer}.feed_forward.{name}") for name in ("up", "down"))
         up, down = up.view(up.spec.shape[1:]), down.view(down.spec.shape[1:])  # each is a stack of one expert
-        matrices = [*_split(up, config.d_ff, config.d_ff), down]
-        weights |= copier.block(layer, matrices, lambda name: [name])
-    moe = MoEConfig(d_model=config.d_model, d_expert=width, num_experts=plan.experts, top_k=plan.top_k)
-    config = config.model_copy(update={"moe": moe, "dense_layers": tuple(dense)})
-    return lazy_checkpoint(config, weights, checkpoint.tokenizer, native=native), sparse, moe.expert_parameters
+        d_ff = down.spec.shape[1]
+        weights |= copier.block(layer, [*_split(up, d_ff, d_ff), down], lambda name: [name])
+        sizes = {"d_model": config.d_model, "d_expert": plan.width(d_ff), "num_experts": plan.experts}
+        blocks[layer] = validate(MoEConfig, sizes | {"top_k": plan.top_k})
+    result = lazy_checkpoint(config.with_blocks(blocks), weights, checkpoint.tokenizer, native=native)
+    return result, sparse, sum(moe.expert_parameters for moe in blocks.values())
 
 
 def _theirs(source: Source, plan: _Plan) -> tuple[LazyCheckpoint, list[int], int]:
@@ -204,22 +207,28 @@ def _theirs(source: Source, plan: _Plan) -> tuple[LazyCheckpoint, list[int], int
     (sparse, dense), width = plan.layers(config.num_hidden_layers), plan.width(config.intermediate_size)
     upcycled = moe_config(source.config, plan.experts, plan.top_k, width, dense)
     tensors, copier = _dense_tensors(source), _Copier(plan)
+    named = partial(_stored_names, upcycled["model_type"])
     for layer in range(config.num_hidden_layers):
         prefix = f"blocks.{layer}"
-        matrices = [*names.templates(f"{prefix}.feed_forward.up"), *names.templates(f"{prefix}.feed_forward.down")]
+        matrices = [*named(f"{prefix}.feed_forward.up"), *named(f"{prefix}.feed_forward.down")]
         if fused := tensors.pop(f"model.layers.{layer}.mlp.gate_up_proj.weight", None):  # Phi-3 stores them as one
             tensors.update(zip(matrices[:2], _split(fused, *[config.intermediate_size] * 2), strict=True))
         if fused := tensors.pop(f"model.layers.{layer}.self_attn.qkv_proj.weight", None):
             heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
             parts = _split(fused, *(count * upcycled["head_dim"] for count in heads))
-            tensors.update(zip(names.templates(f"{prefix}.attention.qkv"), parts, strict=True))
+            tensors.update(zip(named(f"{prefix}.attention.qkv"), parts, strict=True))
         if layer in sparse:
             block = [tensors.pop(name) for name in matrices]
-            tensors |= copier.block(layer, block, partial(names.templates, layout=upcycled["model_type"]))
+            tensors |= copier.block(layer, block, named)
             if "shared_expert_intermediate_size" in upcycled:
                 tensors |= _no_shared_expert(layer, config.hidden_size, block[0].spec.dtype)
     upcycled["dtype"] = upcycled.get("dtype") or str(block[0].spec.dtype).removeprefix("torch.")
-    return LazyCheckpoint(upcycled, tensors, TokenizerFiles.read(source.folder)), sparse, 3 * config.hidden_size * width
+    expert_size = len(sparse) * 3 * config.hidden_size * width
+    return LazyCheckpoint(upcycled, tensors, TokenizerFiles.read(source.folder)), sparse, expert_size
+
+
+def _stored_names(model_type: str, weight: str) -> list[str]:
+    return FAMILIES.get(model_type, SparseFamily()).layouts(weight)[0]
 
 
 def _dense_tensors(source: Source) -> dict[str, LazyTensor]:
@@ -228,7 +237,7 @@ def _dense_tensors(source: Source) -> dict[str, LazyTensor]:
 
     meta = MetaModel(source.config)
     tensors = {loaded: tensor for name, tensor in float_tensors(source).items() if (loaded := meta.weight_name(name))}
-    tied = {names.HEAD, names.EMBEDDING} if meta.model.config.tie_word_embeddings else set()
+    tied = {"lm_head.weight", "model.embed_tokens.weight"} if meta.model.config.tie_word_embeddings else set()
     for name, weight in meta.weights.items():
         if name not in tensors:
             if name not in tied or not tied & tensors.keys():
@@ -247,7 +256,7 @@ def _no_shared_expert(layer: int, d_model: int, dtype: torch.dtype) -> dict[str,
     return {
         name: LazyTensor.of(torch.zeros(shape, dtype=dtype))
         for weight, shape in shapes.items()
-        for name in names.templates(f"blocks.{layer}.feed_forward.{weight}")
+        for name in _stored_names("qwen2_moe", f"blocks.{layer}.feed_forward.{weight}")
     }
 
 

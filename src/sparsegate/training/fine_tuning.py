@@ -1,28 +1,26 @@
 """Choosing what trains in a decoder of ours. `sparsegate.hf` does the same for transformers' models."""
 
-from typing import Any
-
 from sparsegate import functional
-from sparsegate.layers import Balancing, MoE
+from sparsegate.layers import Balancing, MoE, MoEConfig
 from sparsegate.layers.experts import FACTORS, LoraExperts
 from sparsegate.layers.validation import validate
-from sparsegate.models import Decoder, DecoderConfig
+from sparsegate.models import Decoder
 from sparsegate.training.settings import Settings
 
 
 def reconfigured(model: Decoder, settings: Settings, *, is_published: bool) -> Decoder:
     """Return the model with the run's balancing and a length that covers the run's context."""
-    config: dict[str, Any] = model.config.model_dump() | {"max_length": max(model.max_length, settings.context)}
-    if settings.moe and not config["moe"]:
+    if settings.moe and not model.config.moe:
         raise ValueError(f"moe.{next(iter(settings.moe))} does not apply to a dense model; leave it out.")
-    if config["moe"]:
-        if is_published:  # its config.json says nothing of how to balance it
-            config["moe"] |= Balancing.for_fine_tuning(config["moe"]["selection_bias"]).model_dump()
-        config["moe"] |= validate(Balancing, settings.moe).model_dump(exclude_unset=True)
-        if settings.lora or "router" in settings.freeze:
-            config["moe"]["bias_rate"] = 0.0  # a frozen router's bias stays too
-    weights = model.state_dict()
-    return Decoder.of_weights(validate(DecoderConfig, config), weights, model.tokenizer, str(settings.from_model))
+    changes, blocks = validate(Balancing, settings.moe).model_dump(exclude_unset=True), {}
+    if settings.lora or "router" in settings.freeze:
+        changes["bias_rate"] = 0.0  # a frozen router's bias stays too
+    for layer, moe in model.config.sparse_layers.items():
+        # A published config.json says nothing of how to balance its model.
+        usual = dict(Balancing.for_fine_tuning(moe.selection_bias)) if is_published else {}
+        blocks[layer] = validate(MoEConfig, dict(moe) | usual | changes)
+    config = model.config.with_blocks(blocks).model_copy(update={"max_length": max(model.max_length, settings.context)})
+    return Decoder.of_weights(config, model.state_dict(), model.tokenizer, str(settings.from_model))
 
 
 def choose_trained_parts(model: Decoder, settings: Settings, *, merged: bool = True) -> None:

@@ -41,6 +41,7 @@ _SIZES = {
 # fmt: on
 SIZES = {name: dict(zip(_COLUMNS, row, strict=True)) for name, row in _SIZES.items()}
 
+_DECODER_SETTINGS = {"d_model", "num_layers", "num_heads", "num_kv_heads", "d_ff", "dense_layers", "tie_embeddings"}
 _FINE_TUNING = {
     "context": 512,
     "batch_size": 8,
@@ -84,7 +85,7 @@ class Architecture(BaseModel):
     tokenizer: str | None = None
 
     def decoder_config(self, vocab_size: int, max_length: int) -> DecoderConfig:
-        shared = self.model_dump(include=set(DecoderConfig.model_fields))
+        shared = self.model_dump(include=_DECODER_SETTINGS)
         return validate(
             DecoderConfig, shared | {"vocab_size": vocab_size, "max_length": max_length, "moe": self._moe()}
         )

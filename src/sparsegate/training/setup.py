@@ -52,13 +52,15 @@ def choose_expert_ranks(settings: Settings, config: DecoderConfig | None) -> int
         raise ValueError("fsdp=true is for training all of a model that our decoder holds; leave it out.")
     if config is None:
         reason = f"{settings.from_model} runs in transformers, whose experts are not sharded; leave it out"
-    elif config.moe is None or len(set(config.dense_layers)) == config.num_layers:
+    elif not config.sparse_layers:
         reason = "a dense model has no experts; leave it out"
     elif settings.quantize:
         reason = "quantising on load takes all the experts to each rank; store the base with `sparsegate quantize`"
     else:
-        check_divides(config.moe.num_experts, asked or 1)
-        return asked or math.gcd(ranks, config.moe.num_experts)
+        counts = [moe.num_experts for moe in config.sparse_layers.values()]
+        for count in counts:
+            check_divides(count, asked or 1)
+        return asked or math.gcd(ranks, *counts)
     if asked and asked > 1:
         raise ValueError(f"expert_parallel={asked} cannot apply, because {reason}.")
     return 1
@@ -67,9 +69,9 @@ def choose_expert_ranks(settings: Settings, config: DecoderConfig | None) -> int
 def check_new_model(settings: Settings, config: DecoderConfig) -> int:
     """Refuse, before allocating it, a model that does not fit the ranks or the memory. Returns its expert ranks."""
     expert_ranks = choose_expert_ranks(settings, config)
-    ranks, saved_per_token = World().size, config.num_layers * (6 * config.d_model + config.d_ff)
+    ranks, saved_per_token = World().size, config.num_layers * (6 * config.d_model + settings.d_ff)
     activations = 4 * settings.rows_on_a_rank(ranks) * settings.context * saved_per_token
-    layers = filter(None, map(config.sparse_block, range(config.num_layers))) if expert_ranks > 1 else ()
+    layers = config.sparse_layers.values() if expert_ranks > 1 else ()
     experts = sum(moe.num_experts * moe.expert_parameters for moe in layers)
     held = experts // expert_ranks + (config.total_parameters - experts) // (ranks if settings.fsdp else 1)
     way_out = "choose a smaller model, fewer experts or a smaller micro_batch_size"
@@ -159,7 +161,7 @@ def _place(
 
 
 def _step(model: LanguageModel, settings: Settings, precision: torch.dtype, balance: BalancerFactory) -> TrainStep:
-    if isinstance(model, Decoder) and model.config.moe and model.config.moe.sees_later_tokens:
+    if isinstance(model, Decoder) and any(moe.sees_later_tokens for moe in model.config.sparse_layers.values()):
         log.warning(
             "This routing method sees later tokens in training, which flatters the training loss. "
             "The validation loss uses causal routing."

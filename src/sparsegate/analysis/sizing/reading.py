@@ -15,7 +15,7 @@ from sparsegate import functional
 from sparsegate.analysis.sizing.outline import PRECISIONS, Attention, Cached, Held, Outline, Weight
 from sparsegate.analysis.sizing.routing import EvenRouting
 from sparsegate.checkpoints import Source
-from sparsegate.checkpoints.families import UnsupportedError, read_config
+from sparsegate.checkpoints.families import UnsupportedError, family_of
 from sparsegate.checkpoints.limits import check_sizes, read_config_file
 from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
 from sparsegate.kernels.quantization import DTYPES, STEP
@@ -71,7 +71,7 @@ def _check_total(parameters: int) -> None:
 
 def _ours(stated: Mapping[str, Any], file: Path | None) -> Outline:
     config = read_description(file, DecoderConfig) if file else validate(DecoderConfig, stated)
-    if config.moe and config.moe.router == "custom":
+    if any(moe.router == "custom" for moe in config.sparse_layers.values()):
         raise ValueError("its router is a custom one, whose parameters a config does not state")
     source = Source(str(file.parent)) if file and file.name == CONFIG_FILE else None
     if not (source and source.has_weights):
@@ -90,7 +90,7 @@ def _ours(stated: Mapping[str, Any], file: Path | None) -> Outline:
 def _theirs(stated: Mapping[str, Any]) -> Outline:
     dtype = stated_dtype(stated)
     try:
-        config = read_config(stated)
+        config = family_of(stated).read_config(stated)
     except UnsupportedError as error:
         if find_spec("transformers") is None:
             raise ValueError(f"{error}. For transformers to try, run: pip install 'sparsegate[hf]'") from None
@@ -117,13 +117,14 @@ def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtyp
     _check_total(config.total_parameters)  # past it, a tensor's size can overflow even on the meta device
     with without_weights():
         parameters = dict(Decoder(config).named_parameters())
-    specs, moe, layers = decoder_specs(config, stored), config.moe, range(config.num_layers)
-    routing = None
-    if moe:
-        routing = EvenRouting(moe.num_experts, moe.experts_per_token, moe.d_model, moe.num_groups, moe.top_groups)
+    specs, mixers = decoder_specs(config, stored), [layer.mixer for layer in config.layers]
+    routings = {
+        layer: EvenRouting(moe.num_experts, moe.experts_per_token, moe.d_model, moe.num_groups, moe.top_groups)
+        for layer, moe in config.sparse_layers.items()
+    }
     weights = []
     for name, (shape, _) in specs["float32"].items():
-        routed = routing if ".experts." in name else None
+        routed = routings[int(name.split(".")[1])] if ".experts." in name else None
         is_table = name == "embedding" and not config.tie_embeddings
         kept = 0 if name in ("embedding", "head") else _kept(name, shape, routed)
         held = {precision: _held(each[name]) for precision, each in specs.items()}
@@ -135,13 +136,14 @@ def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtyp
         _KINDS.get(stored, "bfloat16"),
         weights,
         config.vocab_size * config.d_model,
-        [routing for layer in layers if routing and config.sparse_block(layer)],
-        [Cached(2 * config.num_kv_heads * config.head_dim, 2, None) for _ in layers],
-        [Attention(4 * config.num_heads * config.head_dim, None) for _ in layers],
+        list(routings.values()),
+        [Cached(2 * mixer.num_kv_heads * mixer.head_dim, 2, mixer.window) for mixer in mixers],
+        [Attention(4 * mixer.num_heads * mixer.head_dim, mixer.window) for mixer in mixers],
     )
 
 
 def _transformers_outline(stated: Mapping[str, Any], stored: torch.dtype) -> Outline:
+    from sparsegate.hf.meta_model import max_length_of
     from sparsegate.hf.model_summary import summarize
 
     model = summarize(stated)
@@ -158,11 +160,10 @@ def _transformers_outline(stated: Mapping[str, Any], stored: torch.dtype) -> Out
         kept = 0 if tensor.numel() == model.embedding_parameters else _kept(name, shape, routing)
         held = {precision: _held(spec) for precision, spec in specs.items()}
         weights.append(Weight(tensor.numel() * is_parameter, held, uses, kept, routing))
-    max_length = getattr(text, "max_position_embeddings", None)
     return Outline(
         stated["model_type"],
         text.num_hidden_layers,
-        max_length if max_length and max_length > 0 else None,
+        max_length_of(text),
         _KINDS.get(stored, "bfloat16"),
         weights,
         model.embedding_parameters,
