@@ -1,8 +1,13 @@
 """Each private part of torch that we use still does what we take it to do. A failure names the one that changed."""
 
 import ctypes
+import weakref
+from datetime import timedelta
 
+import pytest
 import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from sparsegate import torch_internals as internals
@@ -98,3 +103,87 @@ def test_member_tables():
     module.child, module.weight = torch.nn.Identity(), torch.nn.Parameter(torch.ones(1))
     module.register_buffer("bias", torch.ones(1))
     assert list(map(list, tables)) == [["child"], ["weight"], ["bias"]]
+
+
+def test_without_tracing_modes():
+    with FlopCounterMode(display=False) as counter, internals.without_tracing_modes():
+        torch.ones(2, 2) @ torch.ones(2, 2)
+    assert counter.get_total_flops() == 0
+
+
+def test_eager():
+    is_compiling = internals.eager(lambda: torch.compiler.is_compiling())
+    compiled = torch.compile(lambda x: (x + 1, torch.compiler.is_compiling(), is_compiling()), backend="eager")
+    assert compiled(torch.ones(1))[1:] == (True, False)
+
+
+def test_tree_leaves_and_tree_map_only():
+    assert internals.tree_leaves(internals.tree_map_only(int, abs, ([-1, "a"], {"b": -2}))) == [1, "a", 2]
+
+
+def test_foreach_mul_and_foreach_norm():
+    tensors = [torch.tensor([3.0, 4.0]), torch.ones(1)]
+    internals.foreach_mul_(tensors, torch.tensor(2.0))
+    assert [each.item() for each in internals.foreach_norm(tensors, dtype=torch.float64)] == [10, 2]
+
+
+def test_convert_tensors_and_initializer():
+    attention = torch.nn.MultiheadAttention(2, 1)
+    internals.convert_tensors(attention, lambda each: torch.zeros_like(each, dtype=torch.float64), recurse=False)
+    assert (attention.in_proj_weight.dtype, attention.out_proj.weight.dtype) == (torch.float64, torch.float32)
+    internals.initializer(attention)()
+    assert attention.in_proj_weight.all()
+
+
+def test_is_data_parallel_replica():
+    module = torch.nn.Identity()
+    assert not internals.is_data_parallel_replica(module)
+    assert internals.is_data_parallel_replica(module._replicate_for_data_parallel())
+
+
+def test_float32_buffers():
+    module = internals.Float32Buffers()
+    module.register_buffer("bias", torch.tensor(1.001))
+    assert torch.equal(module.bfloat16().bias, torch.tensor(1.001))
+    module.load_state_dict({"bias": torch.tensor(2.0).half()}, assign=True)
+    assert module.bias.dtype == torch.float32
+
+
+def test_current_backward_current_node_next_node_number_and_after_backward():
+    number, seen = internals.next_node_number(), []
+    loss = torch.ones((), requires_grad=True).exp()
+
+    def during(_):
+        internals.after_backward(lambda: seen.append("ended"))
+        seen.extend([type(internals.current_backward()), internals.current_node()])
+
+    loss.register_hook(during)
+    loss.backward()
+    assert seen == [int, (loss.grad_fn, number), "ended"]
+    assert internals.current_backward() is internals.current_node() is None
+
+
+def test_unpack_hook():
+    hooks = []
+
+    def checkpointed(x):
+        hooks.append(weakref.ref(internals.unpack_hook()))
+        return x.exp()
+
+    assert internals.unpack_hook() is None
+    y = checkpoint(checkpointed, torch.ones(1, requires_grad=True), use_reentrant=False)
+    assert hooks[0]() is not None
+    del y
+    assert hooks[0]() is None
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_set_timeout(process_group):
+    internals.set_timeout(None, timedelta(seconds=7))
+    assert process_group._get_backend(torch.device("cpu")).options._timeout == timedelta(seconds=7)

@@ -1,13 +1,17 @@
 """Every use that sparsegate makes of torch's private API. A release may change any, and the tests then name it."""
 
+from collections.abc import Callable
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
+from torch._compile import _disable_dynamo
 from torch.nn.modules import module as modules
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 LIBRARY_FILE = torch._C.__file__
@@ -15,6 +19,14 @@ LIBRARY_FILE = torch._C.__file__
 
 without_dispatch_modes = torch._C._DisableTorchDispatch
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+without_tracing_modes = _disable_current_modes
+"""Take the dispatch modes off their stack for a while, with those of fake tensors and of tracing."""
+
+eager = _disable_dynamo
+"""`torch.compiler.disable`, in the form that torch's optimisers use: it does not import the compiler."""
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+foreach_mul_, foreach_norm = torch._foreach_mul_, torch._foreach_norm
 
 _ON_CPU = torch._C.DispatchKeySet(DispatchKey.CPU)
 
@@ -105,3 +117,68 @@ def is_compiled(module: nn.Module) -> bool:
 def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """The live tables of a module's children, its parameters and, if its state dict holds them all, its buffers."""
     return module._modules, module._parameters, {} if module._non_persistent_buffers_set else module._buffers
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], *, recurse: bool) -> None:
+    """What `Module.to` does, with any function, and optionally without the children."""
+    module._apply(convert, recurse)
+
+
+def initializer(module: nn.Module) -> Callable[[], None] | None:
+    """The method that draws a module's weights, if any. torch's attention keeps its own under an underscore."""
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def is_data_parallel_replica(module: nn.Module) -> bool:
+    return getattr(module, "_is_replica", False)
+
+
+class Float32Buffers(nn.Module):
+    """A module whose own floating-point buffers are never narrower than float32, however it is cast or loaded."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = dict(self._buffers)
+        super()._apply(fn, recurse)
+        self._widen_buffers(before)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._widen_buffers(self._buffers)  # assign=True adopts the dtype of the checkpoint
+
+    def _widen_buffers(self, originals: dict[str, Any]) -> None:
+        for name, buffer in self.named_buffers(recurse=False):
+            if buffer.is_floating_point() and buffer.itemsize < 4:
+                self._buffers[name] = originals[name].to(buffer.device, torch.float32)
+
+
+def current_backward() -> int | None:
+    """The number of the backward pass that this thread is running, if any."""
+    return None if (number := torch._C._current_graph_task_id()) == -1 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the backward pass that is running has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_node() -> tuple[object, int] | None:
+    """The autograd node that this thread is running, if any, and its number."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node, node._sequence_nr())
+
+
+def next_node_number() -> int:
+    """Each thread numbers the autograd nodes that it makes, in order."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def unpack_hook() -> object | None:
+    """The innermost hook that unpacks saved tensors, such as a checkpoint's. Each tensor saved under it holds it."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[1] if hooks else None
+
+
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    """Change the timeout of a process group. None is the default group."""
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.utils._python_dispatch import _disable_current_modes
 
 from sparsegate.functional import Activation
+from sparsegate.torch_internals import without_tracing_modes
 
 _FUNCTIONS = ("silu", "gelu_tanh", "gelu", "relu2", "relu")
 _PLAIN = frozenset({bool, int, float, str, NoneType, FunctionType, BuiltinFunctionType, partial})
@@ -40,7 +40,7 @@ def _settings(module: Any, tracing: bool) -> _Settings:
     if tracing:
         values = [(name, guard_scalar(value) if isinstance(value, float) else value) for name, value in values]
     # PEFT's own adapters reparametrise the weights during each call.
-    parts = [(name, part) for name, part in module._modules.items() if part is not None and name != "parametrizations"]
+    parts = [(name, part) for name, part in module.named_children() if name != "parametrizations"]
     return tuple(values), tuple([(name, type(part), _settings(part, tracing)) for name, part in parts])
 
 
@@ -56,7 +56,7 @@ def _recognise(apply_gate: Callable[..., Tensor], settings: _Settings) -> Activa
     values = (value for part in experts.modules() for value in vars(part).values())
     numbers = sorted({float(value) for value in values if type(value) in (int, float) and 0 < value < inf})
     # A tracer or selective checkpointing must not see the probe, and a gate with dropout must not move the generator.
-    with _disable_current_modes(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+    with without_tracing_modes(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
         sizes = torch.logspace(-2, 6, 25, dtype=torch.float64)
         pairs = torch.cartesian_prod(*[torch.cat([-sizes, sizes])] * 2).view(-1, 2, 2)
         probe = (pairs if layout["interleaved"] else pairs.mT).flatten(1)

@@ -33,7 +33,8 @@ def find_blocks(model: nn.Module) -> list[Block]:
         if is_experts(experts):
             name = name.partition(".base_layer")[0]
             parent = model.get_submodule(name.rpartition(".")[0])
-            router = parent._modules.get("router", parent._modules.get("gate"))
+            children = dict(parent.named_children())
+            router = children.get("router", children.get("gate"))
             blocks.append(Block(name, parent, router, experts, model.get_submodule(name)))
     if not blocks:
         raise outside_error(model)

@@ -78,7 +78,7 @@ def read_formula(router: nn.Module, args: tuple[Any, ...], num_experts: int) -> 
 def routing_bias(block: Block) -> Tensor | None:
     """The bias that steers the router's choice and not its weights. Some families keep it beside the router."""
     for owner in (block.module, *(block.router.modules() if block.router else ())):
-        for name in _BIASES:
-            if (bias := owner._buffers.get(name, owner._parameters.get(name))) is not None:
-                return bias
+        for name, tensor in (*owner.named_buffers(recurse=False), *owner.named_parameters(recurse=False)):
+            if name in _BIASES:
+                return tensor
     return None

@@ -12,9 +12,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sparsegate.layers.eagerness import eager
+from sparsegate.torch_internals import eager, tree_leaves, tree_map_only
 
 # Kinds of autograd node.
 _TORCH_LOSS = re.compile(r"(\w+Loss(2D)?|BinaryCrossEntropy\w*)Backward\d")

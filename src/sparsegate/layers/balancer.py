@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsegate.layers.accumulation import Accumulation, MicroBatch
-from sparsegate.layers.eagerness import eager
 from sparsegate.layers.ledger import Ledger, StepState
 from sparsegate.layers.moe import MoE
 from sparsegate.layers.shards import local
 from sparsegate.layers.totals import Totals
+from sparsegate.torch_internals import after_backward, current_backward, eager
 
 
 class Balanced(Protocol):
@@ -119,7 +119,7 @@ class Balancer:
 
     def _begin_backward(self, micro_batch: MicroBatch, scaled_by: float | Tensor, grad: Tensor) -> None:
         scale = (grad * scaled_by).detach().reshape(())
-        earlier, self._backward_id = self._backward_id, torch._C._current_graph_task_id()
+        earlier, self._backward_id = self._backward_id, current_backward()
         if earlier == self._backward_id and self._step.scale != scale:
             raise RuntimeError(
                 "One backward pass reached two attached losses with different factors, and the auxiliary losses can "
@@ -132,7 +132,7 @@ class Balancer:
         if earlier != self._backward_id:
             self._accumulation.add(micro_batch, cleared)
         self._step.scale, self._stepped = scale, None
-        torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+        after_backward(self._end_backward)
 
     def _gradients_were_cleared(self) -> Tensor | None:
         """A boolean scalar, on the device. None if the step has made none yet."""

@@ -18,6 +18,7 @@ from sparsegate.functional import losses
 from sparsegate.layers.config import Balancing
 from sparsegate.layers.routing import Routing, Tokens, top_indices
 from sparsegate.layers.totals import LOGGED, Totals
+from sparsegate.torch_internals import after_backward, is_data_parallel_replica
 
 
 @dataclass
@@ -89,7 +90,7 @@ class Ledger:
         """Whether a pass of the router's layer is to be tracked: one in training, that backward will come through."""
         if not (layer.training and torch.is_grad_enabled()):
             return False
-        if getattr(layer, "_is_replica", False) and self.step is not None:
+        if is_data_parallel_replica(layer) and self.step is not None:
             raise RuntimeError(DATA_PARALLEL)
         return x.requires_grad or any(weight.requires_grad for weight in layer.parameters())
 
@@ -102,7 +103,7 @@ class Ledger:
 
         for scores in (routing.logits, routing.probs):
             if scores is not None and scores.requires_grad and self._is_required(routing):
-                scores.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(check))
+                scores.register_hook(lambda _: after_backward(check))
 
     def take(self, device: torch.device) -> Totals:
         """The totals of the passes since the last call, on `device`."""

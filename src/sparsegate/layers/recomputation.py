@@ -8,12 +8,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch.autograd.function import FunctionCtx
 
+from sparsegate.torch_internals import current_backward, current_node, next_node_number, unpack_hook
+
 Value = TypeVar("Value")
 
 
 class _Read(NamedTuple):
     position: int
-    """The sequence number of the next autograd node at the time."""
+    """The number of the next autograd node at the time."""
     value: Any
     owner: weakref.ref[Any]
 
@@ -45,36 +47,31 @@ class PassLocal(Generic[Value]):
     def get(self) -> Value:
         if torch.compiler.is_compiling():  # a compiled graph repeats itself without Python
             return self.current
-        position = _backward_position()
-        value = self.current if position in (None, self._set_during) else self._original()
+        node = current_node()
+        value = self.current if node is None or _backward_position() == self._set_during else self._original(*node)
         for owner in _checkpoints():
             self._keep(owner, value)
         return value
 
     def _keep(self, owner: object, value: Value) -> None:
         key, reads = id(owner), self._reads
-        reads[key] = _Read(
-            torch._C._autograd._get_sequence_nr(), value, weakref.ref(owner, lambda _: reads.pop(key, None))
-        )
+        reads[key] = _Read(next_node_number(), value, weakref.ref(owner, lambda _: reads.pop(key, None)))
 
-    def _original(self) -> Value:
-        node = torch._C._current_autograd_node()
+    def _original(self, node: object, number: int) -> Value:
         if own := self._reads.get(id(node)):  # reentrant checkpointing has one node, made before its pass
             return own.value
-        earlier = [read for read in list(self._reads.values()) if read.position <= node._sequence_nr()]
+        earlier = [read for read in list(self._reads.values()) if read.position <= number]
         return max(earlier, key=lambda read: read.position).value if earlier else self._default
 
 
-def _backward_position() -> tuple[int, int] | None:
-    """The backward pass and the node that this thread is running, if any."""
-    node = torch._C._current_autograd_node()
-    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+def _backward_position() -> tuple[int | None, int] | None:
+    return None if (node := current_node()) is None else (current_backward(), node[1])
 
 
 def _checkpoints() -> Iterator[object]:
     """For each checkpoint around the caller, an object that the autograd graph holds until it is done with it."""
-    if hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
-        yield hooks[1]
+    if hook := unpack_hook():
+        yield hook
     # A reentrant checkpoint is an autograd Function, and only the stack shows that one is running.
     frame = None if torch.is_grad_enabled() else inspect.currentframe()
     while frame is not None:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsegate.layers.eagerness import eager
 from sparsegate.layers.recomputation import PassLocal
 from sparsegate.layers.routing import Routing, Tokens
+from sparsegate.torch_internals import current_backward, eager
 
 Observer = Callable[[Routing, Tokens, Any], None]
 """It is given the routing of each pass, its tokens, and the experts' input [T, D] if the layer offers it."""
@@ -126,7 +126,7 @@ class Tape:
     @eager
     def write(self, routing: Routing, tokens: Tokens, x: Tensor | None = None) -> None:
         """Show a pass to the observers. What they run themselves is not shown."""
-        if self._is_writing or _in_backward():
+        if self._is_writing or current_backward() is not None:
             return
         self._is_writing = True
         try:
@@ -169,7 +169,3 @@ def _flags(tokens: Tokens, device: torch.device) -> Tensor:
     return (
         torch.ones(shape, dtype=torch.bool, device=device) if tokens.mask is None else tokens.mask.view(shape).clone()
     )
-
-
-def _in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1  # the test that torch.utils.module_tracker uses

@@ -12,8 +12,8 @@ from torch.autograd.function import Function, once_differentiable
 
 from sparsegate.functional.checks import compute_dtype
 from sparsegate.functional.losses import expert_counts
-from sparsegate.layers.eagerness import eager
 from sparsegate.layers.experts import Experts
+from sparsegate.torch_internals import eager
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparsegate.functional.losses import widen
 from sparsegate.layers.shards import cuts, is_sharded, local
+from sparsegate.torch_internals import foreach_mul_, foreach_norm
 
 
 def by_layout(tensors: Iterable[Any]) -> list[list[Any]]:
@@ -40,13 +41,13 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     grads = [weight.grad for weight in weights if weight.grad is not None]
     norm = total_norm(grads)
     if grads:
-        torch._foreach_mul_([local(grad) for grad in grads], (max_norm / (norm + 1e-6)).clamp(max=1))
+        foreach_mul_([local(grad) for grad in grads], (max_norm / (norm + 1e-6)).clamp(max=1))
     return norm
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:
     if not tensors[0].is_cpu:
         wide = torch.promote_types(tensors[0].dtype, torch.float32)
-        return torch.stack(torch._foreach_norm(tensors, dtype=wide)).square().sum()
+        return torch.stack(foreach_norm(tensors, dtype=wide)).square().sum()
     # On a CPU a dot product is faster than torch's norm.
     return torch.stack([torch.dot(flat, flat) for flat in (widen(each.flatten()) for each in tensors)]).sum()

@@ -1,12 +1,12 @@
 """Giving a model its memory a module at a time, so that the whole of it need never be in one place."""
 
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsegate.layers import MoE
+from sparsegate.torch_internals import convert_tensors, initializer
 
 
 def materialize(model: nn.Module, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> None:
@@ -31,7 +31,7 @@ def own_tensors(module: nn.Module) -> list[Tensor]:
 def check_initializable(model: nn.Module) -> None:
     for module in in_order_of_building(model):
         empty = [tensor.is_meta for tensor in own_tensors(module)]
-        if any(empty) and not (all(empty) and _initializer(module)):
+        if any(empty) and not (all(empty) and initializer(module)):
             raise ValueError(
                 f"{type(module).__name__} has tensors on the meta device that cannot be drawn; give it a "
                 "reset_parameters() and build all of it there, or build that module on the CPU."
@@ -46,10 +46,10 @@ def place(module: nn.Module, device: torch.device, dtype: torch.dtype | None) ->
             # A swap keeps tied weights tied.
             is_weight = isinstance(tensor, nn.Parameter)
             torch.utils.swap_tensors(tensor, nn.Parameter(fresh, tensor.requires_grad) if is_weight else fresh)
-        _initializer(module)()
-    module._apply(lambda each: each.to(device, dtype if each.is_floating_point() else None), isinstance(module, MoE))
+        if initialize := initializer(module):
+            initialize()
 
+    def move(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-def _initializer(module: nn.Module) -> Any:
-    """The method that draws a module's weights, if any. torch's attention keeps its own under an underscore."""
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    convert_tensors(module, move, recurse=isinstance(module, MoE))

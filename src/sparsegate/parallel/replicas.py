@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sparsegate.layers.eagerness import eager
 from sparsegate.layers.shards import local
+from sparsegate.torch_internals import after_backward, current_backward, eager
 
 
 class Replicas:
@@ -32,7 +32,7 @@ class Replicas:
         self._everyone = everyone
         self._copies = {each: group for each, group in copies.items() if each.is_floating_point() and group.size() > 1}
         self._paused = False
-        self._passes: set[int] = set()  # reentrant checkpointing runs one backward pass inside another
+        self._passes: set[int | None] = set()  # reentrant checkpointing runs one backward pass inside another
         self._changed: set[Tensor] = set()  # since they were last averaged
         self._padded: set[Tensor] = set()  # with zeros, in place of a gradient of this rank's
         self._works: dict[Tensor, Any] = {}
@@ -53,7 +53,7 @@ class Replicas:
 
         @eager
         def watch(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:
-            is_recomputed = torch._C._current_graph_task_id() != -1
+            is_recomputed = current_backward() is not None
             if output.requires_grad and not is_recomputed:
                 output.register_hook(reached)
 
@@ -75,9 +75,9 @@ class Replicas:
             self._expect_end()
 
     def _expect_end(self) -> None:
-        if (current := torch._C._current_graph_task_id()) not in self._passes:
+        if (current := current_backward()) not in self._passes:
             self._passes.add(current)
-            torch.autograd.Variable._execution_engine.queue_callback(partial(self._end, current))
+            after_backward(partial(self._end, current))
 
     @torch.no_grad()
     def _send(self, weights: Iterable[Tensor]) -> None:
@@ -95,7 +95,7 @@ class Replicas:
         if weight in self._works:
             self._works.pop(weight).wait()
 
-    def _end(self, ended: int) -> None:
+    def _end(self, ended: int | None) -> None:
         self._passes.remove(ended)
         weights = list(self._copies)
         own = [(each in self._changed, each.grad is not None and each not in self._padded) for each in weights]

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from sparsegate.torch_internals import set_timeout
+
 Result = TypeVar("Result")
 
 _NO_TIMEOUT = timedelta(days=1)
@@ -143,7 +145,7 @@ class World:
     def _set_timeout(self, timeout: timedelta | None) -> None:
         if self._timeout and timeout:
             for group in (None, *self._groups):
-                dist.distributed_c10d._set_pg_timeout(timeout, group)
+                set_timeout(group, timeout)
 
 
 def _is_joined() -> bool:

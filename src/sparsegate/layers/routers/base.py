@@ -1,7 +1,5 @@
 """What all routers share."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +11,10 @@ from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.initialization import initialize
 from sparsegate.layers.routing import Routing, Tokens
 from sparsegate.layers.totals import Totals
+from sparsegate.torch_internals import Float32Buffers
 
 
-class Router(nn.Module):
+class Router(Float32Buffers):
     """Chooses experts and weighs them. The layer adds padding, capacity, `routed_scale` and the configured losses.
 
     `forward` must change no state, since activation checkpointing runs it twice; `update` is the place for that.
@@ -48,21 +47,6 @@ class Router(nn.Module):
 
     def reset_parameters(self) -> None:
         """Give parameters and buffers their first values."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        self._restore_precision(before)
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._restore_precision(self._buffers)  # assign=True adopts the dtype of the checkpoint
-
-    def _restore_precision(self, originals: Mapping[str, Any]) -> None:
-        for name, buffer in self.named_buffers(recurse=False):
-            if buffer.is_floating_point() and buffer.itemsize < 4:
-                self._buffers[name] = originals[name].to(buffer.device, torch.float32)
 
 
 class LinearRouter(Router):
