@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
@@ -45,6 +47,34 @@ def test_an_adapter_runs_on_our_decoder_with_pefts_logits(tmp_path, family, opti
     model = sg.load(tmp_path / "adapter")
     assert model.state_dict().keys() == sg.load(tmp_path / "base").state_dict().keys()
     assert distance(model(IDS), wanted) < 1e-5 < 0.01 < distance(sg.load(tmp_path / "base")(IDS), wanted)
+
+
+@settings(max_examples=10)
+@given(
+    modules=st.sets(st.sampled_from(["q_proj", "k_proj", "v_proj", "o_proj", "shared_expert_gate"]), min_size=1),
+    on_experts=st.booleans(),
+    scaling=st.fixed_dictionaries(
+        {"r": st.integers(1, 6), "lora_alpha": st.integers(1, 9), "use_rslora": st.booleans()}
+    ),
+)
+def test_any_targets_rank_and_scale_give_pefts_logits(tmp_path_factory, modules, on_experts, scaling):
+    folder, targets = (
+        tmp_path_factory.mktemp("any"),
+        (EXPERTS if on_experts else {}) | {"target_modules": sorted(modules)},
+    )
+    wanted = adapted(folder, "qwen2_moe", **targets, **scaling)(IDS).logits
+    model = sg.load(folder / "adapter")
+    assert isinstance(model, Decoder)
+    assert distance(model(IDS), wanted) < 1e-5
+
+
+def test_a_bfloat16_base_is_rounded_once_after_its_adapter_is_added(tmp_path):
+    adapted(tmp_path, **EXPERTS | ATTENTION)
+    AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.bfloat16).save_pretrained(tmp_path / "narrow")
+    (tmp_path / "narrow/model.safetensors").replace(tmp_path / "base/model.safetensors")
+    narrow, wide = (sg.load(tmp_path / "adapter", dtype).state_dict() for dtype in (None, "float32"))
+    assert narrow["blocks.0.attention.qkv"].dtype == torch.bfloat16
+    assert all(torch.equal(weight, wide[name].to(weight.dtype)) for name, weight in narrow.items())
 
 
 def test_an_adapter_of_transformers_4_has_factors_for_each_expert(tmp_path):

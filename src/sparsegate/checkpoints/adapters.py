@@ -105,8 +105,9 @@ class AdaptedCheckpoint:
         base = self._base.load(precision, map_experts=map_experts)
         weights = base.state_dict() | {name: factor.to(precision.device) for name, factor in factors.items()}
         for name, first_row, a, b, scale in [] if factors else updates:
-            rows = weights[name].flatten(0, -2)[first_row:][: b.shape[:2].numel()]
-            rows.copy_(rows + scale * (b @ a).flatten(0, 1).to(rows.device))
+            experts = weights[name].flatten(0, -2)[first_row:].split(b.shape[1])
+            for rows, first, second in zip(experts, a.to(precision.device), b.to(precision.device), strict=False):
+                rows.add_(second @ first, alpha=scale)  # which rounds once
         return Decoder.of_weights(base.config, weights, tokenizer, self._adapter.name)
 
     def _updates(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[_Update]:
