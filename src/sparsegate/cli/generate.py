@@ -102,6 +102,7 @@ def _warm_up(model: "LanguageModel") -> None:
     from sparsegate.models import Engine, Sampling
 
     engine = Engine.of(model)
+    engine.frozen = True
     engine.add([0, 0], 2, Sampling(), end_ids=())
     while engine.step():
         pass

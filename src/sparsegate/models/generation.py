@@ -1,6 +1,7 @@
 """Generating on a model's own engine: ids, one reply as a stream, a batch of them, or a conversation."""
 
 import re
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -42,7 +43,7 @@ class Replies(Iterator[dict[int, str]]):
 
     def __next__(self) -> dict[int, str]:
         step = self._given
-        self._run_until(step + 1)
+        self._run(step + 1)
         outputs = {
             row: request.outputs[step] for row, request in enumerate(self.requests) if len(request.outputs) > step
         }
@@ -72,18 +73,17 @@ class Replies(Iterator[dict[int, str]]):
 
     def finish(self) -> list[str]:
         """Generate the rest, and return the whole replies."""
-        for _ in self:
-            pass
+        self._run(sys.maxsize)
+        self._given = sys.maxsize - 1
         return self.texts
 
     def close(self) -> None:
         """Stop here, and let go of the state."""
         self._abort()
 
-    def _run_until(self, count: int) -> None:
-        requests = self.requests
-        self._engine.run(requests, lambda: all(len(each.outputs) >= count or each.finish_reason for each in requests))
-        for request in requests:
+    def _run(self, tokens: int) -> None:
+        self._engine.run(self.requests, tokens)
+        for request in self.requests:
             if request.error:
                 raise request.error
 

@@ -1,5 +1,4 @@
 import math
-from random import Random
 
 import numpy as np
 import pytest
@@ -7,7 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sparsegate.kernels.cpu import isa
+from sparsegate.kernels.cpu.sampling import draw
 from sparsegate.models import Sampling
+
+
+def choose(sampling, logits, draws=1):
+    *settings, seed = sampling.words([1], 0)
+    rows = torch.from_numpy(sampling.adjusted(np.float32(logits), [0], [], [])).repeat(draws, 1)
+    return draw(rows, torch.tensor([[*settings, seed + i] for i in range(draws)])).tolist()
 
 
 @pytest.mark.parametrize(
@@ -26,10 +33,10 @@ from sparsegate.models import Sampling
     ],
 )
 def test_samples_follow_the_distribution(settings, expected):
-    places, logits, draws, random = [0, 511, 599], np.full(600, -np.inf, np.float32), 3000, Random(0)
+    places, logits, draws = [0, 511, 599], np.full(600, -np.inf), 3000
     logits[places] = np.log([0.1, 0.6, 0.3])
     sampling = Sampling(**{"temperature": 1} | settings)
-    counts = np.bincount([sampling.choose(logits, random) for _ in range(draws)], minlength=600)[places]
+    counts = np.bincount(choose(sampling, logits, draws), minlength=600)[places]
     assert counts.sum() == draws
     assert (counts / draws).tolist() == pytest.approx(expected, abs=0.03)
     assert (counts > 0).tolist() == [share > 0 for share in expected]
@@ -38,8 +45,23 @@ def test_samples_follow_the_distribution(settings, expected):
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("row", [[0, np.nan], [0, np.inf], [-np.inf, -np.inf]])
 def test_logits_that_are_not_finite_are_refused(temperature, row):
-    with pytest.raises(FloatingPointError, match="not finite"):
-        Sampling(temperature, top_p=0.9).choose(np.float32(row), Random(0))
+    assert choose(Sampling(temperature, top_p=0.9), row) == [-1]
+
+
+@given(st.lists(st.sampled_from([-np.inf, -1, 0, 3]), max_size=70))
+def test_greedy_takes_the_first_of_the_likeliest(logits):
+    assert choose(Sampling(), [*logits, -2]) == [np.argmax([*logits, -2])]
+
+
+@pytest.mark.parametrize("supported", [isa.supported, tuple], ids=["this processor", "one without kernels"])
+def test_a_long_tail_is_drawn_as_often_as_its_softmax_says(supported, monkeypatch):
+    monkeypatch.setattr(isa, "supported", supported)
+    logits = torch.randn(1001) * 2
+    probs, order = (logits.double() / 0.8).softmax(0).sort(descending=True)
+    nucleus = probs * (probs.cumsum(0) - probs < 0.9)
+    drawn = torch.tensor(choose(Sampling(0.8, top_p=0.9), logits.numpy(), 8000)).bincount(minlength=1001)[order]
+    assert not drawn[nucleus == 0].any()
+    assert (drawn.cumsum(0) / 8000 - nucleus.cumsum(0) / nucleus.sum()).abs().max() < 0.02
 
 
 ids = st.lists(st.integers(0, 5), max_size=12)

@@ -161,7 +161,7 @@ def test_an_interrupt_at_any_line_loses_nothing(kind):
     def interrupt(frame, event, _):
         if "sparsegate/models/engine" not in frame.f_code.co_filename:
             return None
-        countdown[0] -= event == "line" and frame.f_code.co_name not in ("step", "_attributes", "fingerprint")
+        countdown[0] -= event == "line" and frame.f_code.co_name not in ("step", "_step", "_attributes", "fingerprint")
         if not countdown[0]:
             raise KeyboardInterrupt
         return interrupt

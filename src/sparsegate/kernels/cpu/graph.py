@@ -9,7 +9,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_void_p, cast
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from llvmlite import ir
@@ -22,6 +22,8 @@ from sparsegate.kernels.cpu.lanes import I32, I64
 from sparsegate.kernels.cpu.runtime import Pointer, Variant, capturing, emitted_kernel
 from sparsegate.kernels.storage import address
 from sparsegate.machine.threads import parallel, share_cores
+
+Result = TypeVar("Result")
 
 _aten = torch.ops.aten
 _CONSTANTS = {_aten.zeros, _aten.ones, _aten.new_zeros, _aten.new_ones, _aten.zeros_like, _aten.ones_like}
@@ -115,7 +117,7 @@ class _Capture(torch_internals.ThreadDispatchMode):
             return memory.lease(idle.pop(), shape, dtype, idle.append)
 
 
-class Graph:
+class Graph(Generic[Result]):
     """The launches of `function(*inputs)`, which can be replayed on any inputs of the same layouts.
 
     The dry run gets blank inputs and computes nothing, so a graph knows nothing of their numbers. Whatever else the
@@ -128,7 +130,7 @@ class Graph:
         scratch: the bytes that it keeps for the tensors between its launches.
     """
 
-    def __init__(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], run_length: int = 1 << 30) -> None:
+    def __init__(self, function: Callable[..., Result], inputs: Sequence[Tensor], run_length: int = 1 << 30) -> None:
         if torch_internals.are_dispatch_modes_hidden():
             raise GraphBreak("operations that no dispatch mode can see")
         self._threads, modes = torch.get_num_threads(), torch_internals.count_dispatch_modes()
@@ -147,7 +149,7 @@ class Graph:
         self._current = array("q", [0] * max((capture.launches[start + 2] for start in capture.starts), default=0))
         self._runs = [self._run(first, run_length) for first in range(0, len(capture.starts), run_length)]
 
-    def replay(self, inputs: Sequence[Tensor]) -> Tensor | None:
+    def replay(self, inputs: Sequence[Tensor]) -> Result | None:
         """The function's result, which the next replay overwrites, or None if a kernel met a bad id."""
         self._inputs[:] = array("q", [*map(address, inputs), workspace.reserve(self._threads).data_ptr()])
         self._capture.fault[0] = 0
@@ -174,7 +176,9 @@ class Graph:
 
 class _Recurring(threading.local):
     def __init__(self) -> None:
-        self.graphs: dict[object, int | Graph | None] = {}  # the count of calls, and then the graph if there can be one
+        self.graphs: dict[
+            object, int | Graph[Tensor] | None
+        ] = {}  # the count of calls, and then the graph if there can be one
 
 
 _recurring = _Recurring()
@@ -203,7 +207,9 @@ def graphed(function: Callable[..., Tensor], arguments: Sequence[Any]) -> Tensor
     return result
 
 
-def _small_graph(function: Callable[..., Tensor], arguments: Sequence[Any], tensors: list[Tensor]) -> Graph | None:
+def _small_graph(
+    function: Callable[..., Tensor], arguments: Sequence[Any], tensors: list[Tensor]
+) -> Graph[Tensor] | None:
     def on(*blanks: Tensor) -> Tensor:
         rest = iter(blanks)
         return function(*(next(rest) if isinstance(each, Tensor) else each for each in arguments))

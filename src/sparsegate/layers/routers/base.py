@@ -1,6 +1,5 @@
 """What all routers share."""
 
-
 import torch
 from torch import Tensor, nn
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -105,13 +104,13 @@ class PagedCache:
             table.put(number, self._new_page(group))
         return count
 
-    def advance(self, request: Request, count: int, logits: np.ndarray) -> None:
+    def advance(self, request: Request, count: int, logits: Tensor, row: int) -> None:
         """Count the tokens that a pass has read, and free the pages that have left a window."""
         start, stop, state = request.computed, request.computed + count, request.state
         request.computed = stop
         for position in state.checkpoints:
             if start < position <= stop:
-                self._keep(request, position, logits if position == stop == len(request.prompt) else None)
+                self._keep(request, position, logits[row] if position == stop == len(request.prompt) else None)
         if start // PAGE != stop // PAGE or start % PAGE == 0:
             for group, table in zip(self.groups, state.tables, strict=True):
                 oldest = group.read_at(stop if group.spec.recurrent else stop - stop % PAGE).start
@@ -138,11 +137,11 @@ class PagedCache:
             state.tables[i].put(number, self._new_page(self.groups[i]).copy_(page) if is_written else page)
         return True
 
-    def _keep(self, request: Request, position: int, logits: np.ndarray | None = None) -> None:
+    def _keep(self, request: Request, position: int, logits: Tensor | None = None) -> None:
         """Put what is needed at `position` in the prefix cache. Earlier pages go in last, and so are evicted last."""
         keys = keys_of(request.tokens(0, position))
         if logits is not None:
-            self.prefixes.put(keys[-1], _LOGITS, torch.from_numpy(logits.copy()))
+            self.prefixes.put(keys[-1], _LOGITS, logits.clone())
         for i, (group, table) in enumerate(zip(self.groups, request.state.tables, strict=True)):
             if not group.spec.recurrent:
                 for number in reversed(range(group.read_at(position - position % PAGE).start, len(keys))):

@@ -51,14 +51,14 @@ class Fallback:
             request.computed, request.state = 0, ()
         return request.unread
 
-    def advance(self, request: Request, count: int, logits: object) -> None:
+    def advance(self, request: Request, count: int, logits: Tensor, row: int) -> None:
         request.computed += count
 
     def release(self, request: Request) -> None:
         if request.state and (request.state[0].rows, request.state[0].length) == (1, request.computed):
             self._latest = request.tokens(0, request.computed), request.state[0]
 
-    def run(self, model: Any, scheduled: Scheduled) -> Tensor:
+    def run(self, model: Any, scheduled: Scheduled) -> tuple[Tensor, None]:
         passes, logits = defaultdict[Any, list[Request]](list), dict[Request, Tensor]()
         for request, count in scheduled:
             passes[request.state[0] if request.state else None, count].append(request)
@@ -76,4 +76,4 @@ class Fallback:
             with inference(model):
                 given, shared.cache = model.next_logits(torch.tensor(rows, device=device_of(model)), shared.cache)
             logits |= {request: given[request.state[1]] for request in requests}
-        return torch.stack([logits[request] for request, _ in scheduled])
+        return torch.stack([logits[request] for request, _ in scheduled]).detach().to("cpu", torch.float32), None

@@ -3,15 +3,20 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from random import Random
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from sparsegate.models.engine.detokenizer import Detokenizer
 from sparsegate.models.engine.sampling import Logprobs, Sampling
 
 log = logging.getLogger(__name__)
+
+_NOT_FINITE = (
+    "The model's logits are not finite; its weights are damaged or overflow their dtype, "
+    "or the sampling settings ban every token."
+)
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 """An end token or a stop string; `max_new_tokens` or the end of the context; `Engine.abort`; `Request.error`."""
@@ -56,6 +61,7 @@ class Request:
 
     Attributes:
         max_length: the model's context, which the prompt and the reply share.
+        words: `Sampling.words`.
         paused: while this is set, the engine passes the request over.
         error: what ended this request alone, such as logits that are not finite.
         computed: how many of its tokens the model has read into `state`, which is the cache's to define.
@@ -66,7 +72,7 @@ class Request:
     max_length: int
     sampling: Sampling
     end_ids: Sequence[int]
-    random: Random
+    words: tuple[int, ...]
     detokenizer: Detokenizer | None
     paused: bool
 
@@ -107,14 +113,21 @@ class Request:
         reply = self.outputs[max(start - len(self.prompt), 0) : max(stop - len(self.prompt), 0)]
         return self.prompt[start:stop] + [output.token for output in reply if output.token is not None]
 
-    def sample(self, logits: np.ndarray) -> None:
-        """Choose the next token, from its logits [V]."""
+    def next_words(self) -> tuple[int, ...]:
+        """For the kernel that draws the next token. Each has its own seed, so drawing one again gives the same."""
+        *settings, seed = self.words
+        return *settings, seed + len(self.outputs)
+
+    def sample(self, logits: Tensor, row: int, chosen: int | None = None) -> None:
+        """Add a token from a row of fp32 logits [S, V]. A graph may have `chosen` one from them as they are."""
         sampling = self.sampling
-        adjusted = sampling.adjusted(logits, self.prompt, self.ids, self.end_ids) if self._adjusts_logits else logits
-        try:
-            chosen = sampling.choose(adjusted, self.random)
-        except FloatingPointError as error:
-            self.end("error", error.with_traceback(None))
+        if chosen is None or self._adjusts_logits:
+            from sparsegate.kernels.cpu.sampling import draw
+
+            adjusted = sampling.adjusted(logits[row].numpy(), self.prompt, self.ids, self.end_ids)
+            chosen = int(draw(torch.from_numpy(adjusted[None]), torch.tensor(self.next_words(), device="cpu")))
+        if chosen < 0:
+            self.end("error", FloatingPointError(_NOT_FINITE))
             return
         token = None if chosen in self.end_ids else chosen
         is_full = token is not None and self._is_full(len(self.outputs) + 1)
@@ -122,7 +135,8 @@ class Request:
         if detokenizer:
             detokenizer, text, has_stopped = detokenizer.step(token, is_full)
         reason: FinishReason | None = "stop" if token is None or has_stopped else "length" if is_full else None
-        self.outputs.append(Output(token, text, sampling.report(logits, chosen), reason, detokenizer))
+        logprobs = None if sampling.logprobs is None else sampling.report(logits[row], chosen)
+        self.outputs.append(Output(token, text, logprobs, reason, detokenizer))
 
     def end(self, reason: FinishReason, error: Exception | None = None) -> None:
         if not self.finish_reason:

@@ -3,7 +3,6 @@
 import logging
 from array import array
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +24,8 @@ from sparsegate.models.running import inference
 
 if TYPE_CHECKING:
     from sparsegate.kernels.cpu.graph import Graph
+
+    _Graph = Graph[tuple[Tensor, Tensor]]
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class DecoderRunner:
     """
 
     def __init__(self, model: Decoder, cache: PagedCache) -> None:
-        self.cache, self.graphs = cache, dict[tuple[int, int], "Graph | None"]()
+        self.cache, self.graphs = cache, dict[tuple[int, int], "_Graph | None"]()
         self.graph_break = _graph_break(model)
         self._has_hooks, self._may_capture = has_hooks(model), self.graph_break is None
         self._tapes = [each.tape for each in model.modules() if isinstance(each, MoE)]
@@ -57,8 +58,11 @@ class DecoderRunner:
         """Whether something expects to see each token pass through the model."""
         return bool(self._has_hooks or torch_internals.count_dispatch_modes() or any(t.running for t in self._tapes))
 
-    def run(self, model: Decoder, scheduled: Scheduled) -> Tensor:
-        """The logits [S, V] after each request's last token of the pass. They last until the next."""
+    def run(self, model: Decoder, scheduled: Scheduled) -> tuple[Tensor, list[int] | None]:
+        """The fp32 logits [S, V] after each request's last token, which last until the next pass.
+
+        A graph also draws a token from each row: after a pass, Python runs from memory, and ten times more slowly.
+        """
         packed = self._pack(scheduled)
         if self._may_capture and not self.is_observed():
             key = len(scheduled), torch.get_num_threads()
@@ -70,17 +74,22 @@ class DecoderRunner:
                 if len(self.graphs) >= _MOST_GRAPHS:
                     del self.graphs[next(iter(self.graphs))]
                 graph = self.graphs[key] = self._capture(model, scheduled, packed)
-            if graph and (logits := graph.replay([packed])) is not None:
-                return logits
+            if graph and (result := graph.replay([packed])):
+                return result[0], result[1].tolist()
         with inference(model):
-            return self._forward(model, scheduled, False, packed)
+            return self._forward(model, scheduled, packed, trim=False).to("cpu", torch.float32), None
 
-    def _capture(self, model: Decoder, scheduled: Scheduled, packed: Tensor, *run_length: int) -> "Graph | None":
+    def _capture(self, model: Decoder, scheduled: Scheduled, packed: Tensor, *run_length: int) -> "_Graph | None":
         from sparsegate.kernels.cpu.graph import Graph, GraphBreak
+        from sparsegate.kernels.cpu.sampling import draw
+
+        def step(packed: Tensor) -> tuple[Tensor, Tensor]:
+            logits = self._forward(model, scheduled, packed, trim=True)
+            return logits, draw(logits, packed[-4 * len(scheduled) :])
 
         try:
             with inference(model):
-                return Graph(partial(self._forward, model, scheduled, True), [packed], *run_length)
+                return Graph(step, [packed], *run_length)
         except GraphBreak as error:
             if self.graph_break is None:
                 log.info("Some passes run in Python, which is slower, because the model calls %s.", error)
@@ -98,14 +107,16 @@ class DecoderRunner:
         for group in range(len(self.cache.groups)):
             for request, count in scheduled:
                 words.extend((request.computed, count, request.state.tables[group].address))
+        for request, _ in scheduled:
+            words.extend(request.next_words())
         return torch.frombuffer(words, dtype=torch.int64)
 
-    def _forward(self, model: Decoder, scheduled: Scheduled, trim: bool, packed: Tensor) -> Tensor:
+    def _forward(self, model: Decoder, scheduled: Scheduled, packed: Tensor, *, trim: bool) -> Tensor:
         counts, rows = [count for _, count in scheduled], len(scheduled)
         shape = (rows, counts[0]) if len(set(counts)) == 1 else (1, sum(counts))
         sizes = [sum(counts), sum(counts), rows, rows]
         ids, positions, last, last_ids = packed[: sum(sizes)].to(self.cache.device).split(sizes)
-        tables, states = packed[sum(sizes) :].view(-1, rows, 3), dict[int, PagedState]()
+        tables, states = packed[sum(sizes) : -4 * rows].view(-1, rows, 3), dict[int, PagedState]()
         for i, group in enumerate(self.cache.groups):
             spans = [Span(request.computed, count, request.state.tables[i]) for request, count in scheduled]
             states |= {layer: PagedState(spans, tables[i], place) for place, layer in enumerate(group.layers)}

@@ -13,7 +13,6 @@ import torch
 log = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-6
-_BLOCK = 512
 
 # The settings of a generation config that are ours by the same name, and those that we lack, by their neutral value.
 _HONOURED = (
@@ -121,22 +120,23 @@ class Sampling:
         defaults.update(options)
         return cls(temperature, **defaults)
 
-    def random(self, prompt: Sequence[int], repeat: int) -> Random:
-        """A prompt's own random numbers, the same in any batch. Each `repeat` of it gets others."""
-        seed = self.seed
-        if seed is None and self.temperature >= _GREEDY_BELOW:
+    def words(self, prompt: Sequence[int], repeat: int) -> tuple[int, int, int, int]:
+        """What the kernel needs, and last the prompt's own seed: the same in any batch, but not for a `repeat`."""
+        from sparsegate.kernels.cpu.sampling import settings  # Numba loads only where it is used
+
+        seed, temperature = self.seed, self.temperature if self.temperature >= _GREEDY_BELOW else 0
+        if seed is None and temperature:
             seed = int(torch.randint(2**62, (), device="cpu"))
-        return Random(f"{seed} {repeat} {prompt}")
+        return *settings(temperature, self.top_p, self.min_p), Random(f"{seed} {repeat} {prompt}").getrandbits(62)
 
     @property
     def adjusts_logits(self) -> bool:
-        penalties = self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty
-        return any(
-            (*penalties, self.no_repeat_ngram_size, self.logit_bias, self.begin_suppress_tokens, self.min_new_tokens)
-        )
+        penalties = self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty, self.logit_bias
+        bans = self.no_repeat_ngram_size, self.begin_suppress_tokens, self.min_new_tokens, self.top_k
+        return any((*penalties, *bans))
 
     def adjusted(self, logits: np.ndarray, prompt: list[int], reply: list[int], end_ids: Sequence[int]) -> np.ndarray:
-        """A copy of logits [V], with the biases, the penalties and the bans, in the order of transformers."""
+        """A copy of logits [V], with the biases, the penalties, the bans and `top_k`, in the order of transformers."""
         logits, tokens = logits.copy(), prompt + reply
         for key, bias in self.logit_bias.items():
             *before, token = key if isinstance(key, tuple) else (key,)
@@ -156,50 +156,13 @@ class Sampling:
             runs = np.lib.stride_tricks.sliding_window_view(tokens, size)
             banned += runs[(runs[:, :-1] == runs[-1, 1:]).all(1), -1].tolist()
         logits[[token for token in banned if token < len(logits)]] = -math.inf
+        if 0 < self.top_k < len(logits):
+            logits[logits < np.partition(logits, -self.top_k)[-self.top_k]] = -math.inf
         return logits
 
-    def choose(self, logits: np.ndarray, random: Random) -> int:
-        """A token for fp32 logits [V]."""
-        best = int(logits.argmax())
-        if not math.isfinite(logits[best]):
-            raise FloatingPointError(
-                "The model's logits are not finite; its weights are damaged or overflow their dtype, "
-                "or the sampling settings ban every token."
-            )
-        if self.temperature < _GREEDY_BELOW:
-            return best
-        if not 0 < self.top_k < len(logits):
-            return self._draw(logits, best, random)
-        kept = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
-        return int(kept[self._draw(logits[kept], int(kept.searchsorted(best)), random)])
-
-    def _draw(self, logits: np.ndarray, best: int, random: Random) -> int:
-        """Draw from the whole distribution. If that lands past `top_p` or `min_p`, draw again among likelier tokens.
-
-        A CPU sorts a vocabulary in about the time of the model's step. This takes one round with probability `top_p`,
-        and each round halves the mass on average.
-        """
-        weights = logits - logits[best]
-        weights *= 1 / self.temperature
-        np.exp(weights, out=weights)
-        starts, nucleus = np.arange(0, len(weights), _BLOCK), None
-        while True:
-            sums = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
-            first = _BLOCK * _index(sums, random)
-            token = first + _index(weights[first : first + _BLOCK].cumsum(dtype=np.float64), random)
-            is_likely = weights[token] >= self.min_p
-            if token == best or (is_likely and self.top_p == 1):
-                return token
-            nucleus = nucleus or self.top_p * sums[-1]
-            weights *= weights > weights[token]
-            if is_likely and weights.sum() < nucleus:
-                return token
-
-    def report(self, logits: np.ndarray, token: int) -> Logprobs | None:
-        if self.logprobs is None:
-            return None
-        logprobs = torch.from_numpy(logits).log_softmax(0)
-        values, tokens = logprobs.topk(min(self.logprobs, len(logits)))
+    def report(self, logits: torch.Tensor, token: int) -> Logprobs:
+        logprobs = logits.log_softmax(0)
+        values, tokens = logprobs.topk(min(self.logprobs or 0, len(logits)))
         return Logprobs(float(logprobs[token]), dict(zip(tokens.tolist(), values.tolist(), strict=True)))
 
     def _require(self, name: str, wanted: str, holds: Callable[[Any], bool]) -> None:
@@ -209,8 +172,3 @@ class Sampling:
 
 def _is_count(value: Any) -> bool:
     return isinstance(value, int) and value >= 0
-
-
-def _index(sums: np.ndarray, random: Random) -> int:
-    """An index, given the running sums of the weights. One of weight 0 is never drawn."""
-    return int(sums.searchsorted((1 - random.random()) * sums[-1]))

@@ -9,8 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-import torch
-
 from sparsegate.models.decoder import Decoder
 from sparsegate.models.engine.cache import PagedCache
 from sparsegate.models.engine.detokenizer import Detokenizer
@@ -34,6 +32,9 @@ class Engine:
         max_batch_tokens: the most that one pass reads. A longer prompt is read in chunks, beside the others' decoding.
         cache_bytes: the most that the requests' state may take; by default 90% of the free memory. Up to a quarter of
             it keeps prefixes for later requests. If it runs short, the newest requests wait, and are read again.
+
+    Attributes:
+        frozen: set this to promise that nothing will change the model, which saves checking it before each step.
     """
 
     _shared: ClassVar["weakref.WeakKeyDictionary[Any, Engine]"] = weakref.WeakKeyDictionary()
@@ -45,6 +46,7 @@ class Engine:
         self._max_batch_tokens = max_batch_tokens if isinstance(model, Decoder) else sys.maxsize
         self._budget, self._lock = cache_bytes, threading.Lock()
         self._arrivals, self._requests = deque[Request](), list[Request]()
+        self.frozen = False
         self._fingerprint: object = None
         self._guard: Guard | None = None
         self.cache: PagedCache | Fallback | None = None
@@ -89,7 +91,7 @@ class Engine:
             max_length=model.max_length,
             sampling=sampling,
             end_ids=(tokenizer.end_ids if tokenizer else ()) if end_ids is None else end_ids,
-            random=sampling.random(prompt, repeat),
+            words=sampling.words(prompt, repeat),
             detokenizer=detokenizer.continuing(prompt) if detokenizer and continues_text else detokenizer,
             paused=paused,
         )
@@ -106,31 +108,26 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Run one pass. Gives the requests that took part, and so nothing once all have finished or are paused."""
-        with self._lock:
-            started, model, scheduled = time.perf_counter(), self._model(), list[tuple[Request, int]]()
-            try:
-                self._refresh(model)
-                ended = self._schedule(scheduled)
-                if scheduled:
-                    self._run(model, scheduled, started)
-            except BaseException:  # their state may be half written, so they are read again
-                for request in self._requests:
-                    if not request.paused:
-                        request.computed, request.state = 0, None
-                raise
-            self._release_finished()
-            return ended + [request for request, _ in scheduled]
+        return self._step(check=True)
 
-    def run(self, requests: Sequence[Request], until: Callable[[], bool]) -> None:
-        """Step until a condition holds. The requests run only meanwhile, beside those that other threads wait for."""
+    def run(self, requests: Sequence[Request], tokens: int = sys.maxsize) -> None:
+        """Step until each request has ended or has so many tokens, and then pause them.
+
+        Those that other threads wait for meanwhile share the passes.
+        """
         try:
             for request in requests:
                 request.paused = False
-            while not until():
-                if self._lock.locked():  # that step serves these too. Queueing for the lock could outlast the reply.
-                    time.sleep(_POLL_SECONDS)
-                else:
-                    self.step()
+            check = True  # after that, no code of the caller's can have changed the model
+            for request in requests:
+                while len(request.outputs) < tokens and not request.finish_reason:
+                    if (
+                        self._lock.locked()
+                    ):  # that step serves these too. Queueing for the lock could outlast the reply.
+                        time.sleep(_POLL_SECONDS)
+                    else:
+                        self._step(check)
+                        check = False
         finally:
             for request in requests:
                 request.paused = True
@@ -141,16 +138,33 @@ class Engine:
             if self.cache:
                 self.cache.clear()
 
+    def _step(self, check: bool) -> list[Request]:
+        with self._lock:
+            started, model, scheduled = time.perf_counter(), self._model(), list[tuple[Request, int]]()
+            try:
+                if (check and not self.frozen) or self._arrivals or not self._guard:
+                    self._refresh(model)
+                served = self._schedule(scheduled)
+                if scheduled:
+                    self._run(model, scheduled, started)
+            except BaseException:  # their state may be half written, so they are read again
+                for request in self._requests:
+                    if not request.paused:
+                        request.computed, request.state = 0, None
+                raise
+            self._release_finished()
+            return served + [request for request, _ in scheduled]
+
     def _refresh(self, model: Any) -> None:
         """Take the arrivals in. If the model has changed, drop all that was computed with it."""
-        if self._arrivals:
+        while self._arrivals:
             self._guard = None
-            while self._arrivals:
-                if self._arrivals[0] not in self._requests[-1:]:  # unless an interrupt fell between these two lines
-                    self._requests.append(self._arrivals[0])
-                self._arrivals.popleft()
+            if self._arrivals[0] not in self._requests[-1:]:  # unless an interrupt fell between these two lines
+                self._requests.append(self._arrivals[0])
+            self._arrivals.popleft()
         if not self._requests or (self._guard and self._guard.holds()):
             return
+        self._guard = None
         if (found := fingerprint(model)) != self._fingerprint:
             self._fingerprint = self.cache = self.runner = None
             for request in self._requests:
@@ -177,7 +191,7 @@ class Engine:
             if request.state is None:
                 logits = self.cache.admit(request, reuse=not self.runner.is_observed())
                 if logits is not None:
-                    request.sample(logits.numpy())
+                    request.sample(logits[None], 0)
                     served.append(request)
                     continue
             count = min(request.unread, budget)
@@ -208,11 +222,11 @@ class Engine:
         assert self.cache
         assert self.runner
         is_decoding = [bool(request.outputs) for request, _ in scheduled]
-        logits = self.runner.run(model, scheduled).to("cpu", torch.float32).numpy(force=True)
-        for (request, count), row in zip(scheduled, logits, strict=True):
-            self.cache.advance(request, count, row)
+        logits, chosen = self.runner.run(model, scheduled)
+        for row, (request, count) in enumerate(scheduled):
+            self.cache.advance(request, count, logits, row)
             if not request.unread:
-                request.sample(row)
+                request.sample(logits, row, chosen[row] if chosen else None)
         seconds = (time.perf_counter() - started) / sum(count for _, count in scheduled)
         for (request, count), decoding in zip(scheduled, is_decoding, strict=True):
             if decoding:
