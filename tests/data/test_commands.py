@@ -4,11 +4,13 @@ import json
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import sparsegate as sg
 from sparsegate.models import Decoder, stream_text
 from sparsegate.training import Settings, evaluate, train
 from tests.data.samples import GLM, byte_tokenizer, turns
+from tests.models.test_tokenizer_files import byte_level, ids, write
 
 SIZES = {"d_model": 32, "num_layers": 1, "num_heads": 2, "d_ff": 32, "moe": {"top_k": 2}, "expansion": 2}
 
@@ -48,3 +50,11 @@ def test_each_window_of_text_starts_with_the_beginning_of_text_token(tmp_path):
     result = evaluate(model, tmp_path / "a.csv", context=8, column="story")
     assert (result.tokens, result.loss) == (len(text), pytest.approx(nats.item() / len(text), rel=1e-5))
     assert sg.inspect(model, tmp_path / "a.csv", context=8, column="story").tokens == sum(map(len, windows))
+
+
+def test_an_export_splits_text_as_the_borrowed_tokenizer_that_it_was_trained_with(tmp_path):
+    lender = write(tmp_path / "lender", byte_level(), tokenizer_class="GPT2Tokenizer")
+    (tmp_path / "a.txt").write_text(" ".join(map(str, range(200))))
+    train(tmp_path / "a.txt", tmp_path / "run", SIZES | {"tokenizer": lender, "context": 16, "steps": 1})
+    sg.export(sg.load(tmp_path / "run"), tmp_path / "export")
+    assert ids(AutoTokenizer.from_pretrained(tmp_path / "export")) == ids(AutoTokenizer.from_pretrained(lender))

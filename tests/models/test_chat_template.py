@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -67,3 +68,19 @@ def test_a_conversation_gives_the_text_and_ids_of_transformers_also_after_saving
 def test_a_template_that_refuses_or_oversteps_gives_a_plain_error(source, message):
     with pytest.raises(ValueError, match=message):
         ChatTemplate(source)(MESSAGES)
+
+
+@pytest.mark.parametrize("content", ["m.content[0].text", "m.content | map(attribute='text') | map('trim') | join"])
+def test_a_template_that_takes_only_parts_is_given_a_string_as_one(content):
+    template = ChatTemplate("{% for m in messages %}[{{ " + content + " }}]{% endfor %}")
+    assert template([{"role": "user", "content": "Who?"}]) == "[Who?]"
+
+
+def test_a_template_that_was_replaced_is_the_one_that_is_saved(folder):
+    as_transformers_4_saved(folder)
+    (folder / "again").mkdir()
+    replace(Tokenizer.load(folder), chat_template=ChatTemplate("plain", tool_use="armed")).save(folder / "again")
+    theirs = AutoTokenizer.from_pretrained(folder / "again")
+    for tools, text in ((None, "plain"), ([{"name": "tide"}], "armed")):
+        assert theirs.apply_chat_template(MESSAGES, tools=tools, tokenize=False) == text
+        assert Tokenizer.load(folder / "again").render_chat(MESSAGES, tools=tools) == text

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -12,6 +13,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+_PROBE = "@@@@"
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,31 @@ class ChatTemplate:
     tool_use: str | None = None
 
     def __call__(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        return self._render(list(map(_as_parts, messages)) if self._takes_only_parts else messages, **variables)
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        """Whether content must be a list of parts. Such a template fails on a string, or silently leaves it out."""
+        question = {"role": "user", "content": _PROBE}
+        return not self._shows(question) and self._shows(_as_parts(question))
+
+    def _shows(self, message: Mapping[str, Any]) -> bool:
+        with suppress(ValueError):
+            return _PROBE in self._render([message])
+        return False
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         given = {"tools": None, "documents": None, "add_generation_prompt": False, **variables, "messages": messages}
         source = self.tool_use if self.tool_use and given["tools"] is not None else self.source
         try:
             return _compile(source).render({**self.special_tokens, **given})
         except (TemplateError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
             raise ValueError(f"The model's chat template refuses this conversation: {error}") from error
+
+
+def _as_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 class _Generation(Extension):

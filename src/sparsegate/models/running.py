@@ -10,7 +10,8 @@ from torch import nn
 
 from sparsegate.machine.threads import fit_to_quota
 from sparsegate.models.interface import LanguageModel
-from sparsegate.models.tokenizer import TOKENIZER_FILE, Tokenizer
+from sparsegate.models.tokenizer import Tokenizer
+from sparsegate.models.tokenizer_files import TOKENIZER_FILE
 
 _MODE_LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 

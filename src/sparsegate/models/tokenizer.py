@@ -18,7 +18,6 @@ from sparsegate.models.tokenizer_files import (
     END_OF_TEXT,
     GENERATION_FILE,
     GENERIC_CLASS,
-    TEMPLATE_FILE,
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     TokenizerFiles,
@@ -28,12 +27,11 @@ from sparsegate.models.tokenizer_files import (
     stated_end_ids,
 )
 
-__all__ = ["TOKENIZER_FILE", "Messages", "Tokenizer"]
-
 Messages = Sequence[Mapping[str, Any]]
 
 # tokenizer.json does not say which token ends a document; these are the names in common use.
 _END_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # GPT-2's words, but of bounded length, because learning merges is quadratic in the length of a word.
 _WORD = r"'(?:[sdmt]|ll|ve|re)| ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s{1,32}"
 
@@ -108,10 +106,8 @@ class Tokenizer:
         model = read_json(path / CONFIG_FILE) if (path / CONFIG_FILE).is_file() else model_config or {}
         sampling = files.json(GENERATION_FILE)
         if GENERATION_FILE not in files.contents:
-            stated = (model.get("text_config") or {}) | {
-                key: value for key, value in model.items() if value is not None
-            }
-            sampling = {key: stated[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in stated}
+            configs = (model.get("text_config") or {}, model)
+            sampling = {key: config[key] for config in configs for key in _ID_KEYS if config.get(key) is not None}
         if (name := class_name(files, model)) != class_name(files, {}):
             files = files.with_json(CLASS_FILE, {"tokenizer_class": name})
         try:
@@ -119,18 +115,17 @@ class Tokenizer:
             names = [special["eos_token"]] if "eos_token" in special else _END_NAMES
             ends = [*map(backend.token_to_id, names), *stated_end_ids(sampling)]
             end_ids = tuple(dict.fromkeys(int(each) for each in ends if each is not None))
-            sources = files.templates()
+            template = files.template(special)
         except (TypeError, KeyError, AttributeError) as error:
             raise ValueError(f"The tokenizer's settings in {path} are damaged ({error!r}); copy them again.") from error
-        template = (
-            ChatTemplate(sources["default"], special, sources.get("tool_use")) if sources.get("default") else None
-        )
         kept = files if is_folder else None
         return cls(backend, end_ids, template, special_tokens=special, sampling=sampling, files=kept)
 
     def save(self, folder: Path) -> None:
         """Write back the files that it was read from, or else new ones. The generation config lists every end token."""
         files = self.files or self._new_files()
+        if isinstance(self.chat_template, ChatTemplate):
+            files = files.with_template(self.chat_template)
         generation = dict(self.sampling)
         if set(stated_end_ids(generation)) != set(self.end_ids):
             generation["eos_token_id"] = list(self.end_ids) or None
@@ -139,12 +134,9 @@ class Tokenizer:
         files.save(folder)
 
     def _new_files(self) -> TokenizerFiles:
-        contents = {TOKENIZER_FILE: self.backend.to_str().encode()}
-        if isinstance(self.chat_template, ChatTemplate):
-            contents[TEMPLATE_FILE] = self.chat_template.source.encode()
         first_end = {"eos_token": self.backend.id_to_token(self.end_ids[0])} if self.end_ids else {}
         config = {"tokenizer_class": GENERIC_CLASS, **self.special_tokens, **first_end}
-        return TokenizerFiles(contents).with_json(TOKENIZER_CONFIG_FILE, config)
+        return TokenizerFiles({TOKENIZER_FILE: self.backend.to_str().encode()}).with_json(TOKENIZER_CONFIG_FILE, config)
 
     def with_end_ids(self, more: Iterable[int]) -> Self:
         """A copy on which these tokens end a reply too."""

@@ -13,12 +13,14 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers
 
+from sparsegate.models.chat_template import ChatTemplate
 from sparsegate.models.storage import reading
 
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 GENERATION_FILE = "generation_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
+_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 CLASS_FILE = "sparsegate-tokenizer.json"
 """Holds the class that a base's model_type chose, since a config.json of ours has no model_type."""
 TOKENIZER_FILES = (
@@ -67,7 +69,22 @@ class TokenizerFiles:
         added = {index: {"content": content} for content, index in self.json("added_tokens.json").items()}
         return config | self.json("special_tokens_map.json") | {"more_tokens": added}
 
-    def templates(self) -> dict[str, str]:
+    def template(self, special_tokens: Mapping[str, str]) -> ChatTemplate | None:
+        sources = self._templates()
+        return (
+            ChatTemplate(default, special_tokens, sources.get("tool_use"))
+            if (default := sources.get("default"))
+            else None
+        )
+
+    def with_template(self, template: ChatTemplate) -> Self:
+        if template == self.template(template.special_tokens):
+            return self
+        contents = {name: content for name, content in self.contents.items() if name != _TOOL_TEMPLATE_FILE}
+        sources = {TEMPLATE_FILE: template.source, _TOOL_TEMPLATE_FILE: template.tool_use}
+        return type(self)(contents | {name: text.encode() for name, text in sources.items() if text}, self.origin)
+
+    def _templates(self) -> dict[str, str]:
         """The chat templates by name. Files of their own overrule those in the config."""
         found = {}
         for name, content in self.contents.items():

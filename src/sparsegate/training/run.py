@@ -8,6 +8,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -113,11 +114,10 @@ def prepare_tokens(folder: Path, data: Paths, settings: Settings, tokenizer: Tok
     files = without_copies(find_files(data, settings.column)) if data else standard_library()
     source = f"{len(files):,} file(s)" if data else "Python's standard library"
     log.info("Tokenising %s, %.1f MB.", source, sum(file.stat().st_size for file in files) / 1e6)
-    if tokenizer is None:
-        given = settings.tokenizer
-        tokenizer = (
-            Tokenizer.load(Path(given)) if given else train_tokenizer(files, settings.vocab_size, settings.column)
-        )
+    if tokenizer is None and settings.tokenizer:
+        # Without its model's files, whose tokenizer class transformers overrules in an export of another family.
+        tokenizer = replace(Tokenizer.load(Path(settings.tokenizer)), files=None)
+    tokenizer = tokenizer or train_tokenizer(files, settings.vocab_size, settings.column)
     Corpus.write(folder, read_documents(files, settings.column), tokenizer, settings.context, settings.valid_tokens)
 
 
