@@ -79,7 +79,9 @@ GLM = """
 {%- if tools %}{{ tools | tojson }}{% endif %}
 {%- for m in messages %}
   {{- '<' + m.role + '>\n' + (m.content or '') }}
-  {%- for call in m.tool_calls or [] %}<call>{{ call.function.name }}</call>{% endfor %}
+  {%- for call in m.tool_calls or [] %}
+    {{- '<call>' + call.function.name + call.function.arguments | tojson + '</call>' }}
+  {%- endfor %}
 {%- endfor %}
 {%- if add_generation_prompt %}<assistant>{% endif %}
 """

@@ -12,7 +12,7 @@ from sparsegate.data import Batch, Corpus, Encoder, Windows, documents, train_to
 from sparsegate.data.conversations import Conversation
 from sparsegate.data.documents import Text, chunks
 from sparsegate.models import IGNORE, Tokenizer
-from tests.data.samples import byte_tokenizer, parts, turns
+from tests.data.samples import CHATML, byte_tokenizer, parts, turns
 
 BYTES, WITH_START = byte_tokenizer(), byte_tokenizer(start=True)
 
@@ -186,3 +186,9 @@ def test_damage_is_named_by_file(tmp_path, name):
         file.write(b"A" * 8)
     with pytest.raises(ValueError, match=name):
         Corpus(tmp_path, 100, BYTES.vocab_size)
+
+
+def test_a_long_conversation_is_counted_once_in_the_note(tmp_path, caplog):
+    chats = [Conversation(turns(*[f"Words of chat {number}."] * 200)) for number in range(3)]
+    Corpus.write(tmp_path / "tokens", chats, byte_tokenizer(CHATML), 16, 10)
+    assert "3 conversation(s) exceed" in caplog.text

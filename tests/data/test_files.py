@@ -51,6 +51,9 @@ def test_a_dataset_gives_one_side_of_its_splits_and_not_its_card(tmp_path, train
     [
         ({"README.md": "Hello.", "chats.json": '[{"text": "a"}]'}, ["chats.json"]),
         ({"README.md": CARD, "poems.txt": "a"}, ["poems.txt"]),
+        ({"README.md": CARD, "poems.txt": "a" * 9, "scripts/clean.py": "b", "stats.md": "c"}, ["poems.txt"]),
+        ({"README.md": CARD, "post.md": "a" * 9, "robots.txt": "b"}, ["post.md", "robots.txt"]),
+        ({"model.py": "import torch", "train_config.json": '{"lr": 1}'}, ["model.py"]),
         ({"train.txt": "a"}, ["train.txt"]),
         ({"test.jsonl": '{"text": "a"}'}, ["test.jsonl"]),
         ({"README.md": "Hello.", "test_a.py": "a", "train.py": "b"}, ["README.md", "test_a.py", "train.py"]),
@@ -132,3 +135,15 @@ def test_copies_of_a_file_are_left_out_with_a_note(tmp_path, caplog):
         (tmp_path / name).write_text(content)
     assert without_copies(find_files([tmp_path])) == [tmp_path / "a.txt", tmp_path / "b.txt"]
     assert "c.txt of a.txt" in caplog.text
+
+
+def test_the_test_split_is_never_taken_for_a_training_split_that_cannot_be_read(tmp_path):
+    lay_out(tmp_path, {"train.csv": "body\na", "test.csv": "text\nMuch more than the other file."})
+    with pytest.raises(ValueError, match=r"train\.csv.*--column"):
+        find_files(tmp_path)
+
+
+def test_a_file_of_data_is_not_skipped_for_one_bad_row(tmp_path):
+    lay_out(tmp_path, {"a.txt": "text " * 99, "b.json": '[{"messages": [{"role": "narrator"}]}, {"text": "b"}]'})
+    with pytest.raises(ValueError, match=r"b\.json, row 1: .*'narrator'"):
+        list(read_documents(find_files(tmp_path)))

@@ -1,6 +1,7 @@
+import json
 from dataclasses import replace
 from functools import cache
-from itertools import groupby
+from itertools import count, groupby
 
 import pytest
 from hypothesis import given
@@ -79,7 +80,7 @@ def test_each_reply_follows_the_prompt_of_transformers_and_ends_in_a_stop_token(
             ' analysis Hm.<stop><turn>assistant to=tide{"port": "Brest"}<handoff>',
             {"<handoff>"},
         ),
-        ("glm", {}, "\n<call>tide</call><tool>", {"<tool>"}),
+        ("glm", {}, '\n<call>tide{"port": "Brest"}</call><tool>', {"<tool>"}),
     ],
 )
 def test_tools_calls_and_reasoning_reach_the_template(name, more, call, stops):
@@ -137,9 +138,23 @@ def test_the_variables_of_a_row_reach_the_template():
     assert pairs == [(*prompts(QWEN3, turns("Who?", "Cat."), enable_thinking=False), "Cat.<stop>\n")]
 
 
+def as_part(text):
+    return [{"type": "text", "text": text}]
+
+
+ONLY_PARTS = CHATML.replace("m.content", "m.content[0].text")
 AS_PARTS = [{"type": "text", "text": "Ca"}, {"type": "text", "text": "t."}]
 AS_STRING = {"type": "function", "function": {"name": "tide", "arguments": '{"port": "Brest"}'}}
 JOINS_ARGUMENTS = QWEN3.replace("arguments | tojson", "arguments")
+TAKES_EITHER = QWEN3.replace(
+    "call.function.arguments | tojson",
+    "(call.function.arguments | items | map('join', '=') | join if call.function.arguments is mapping else STRING)",
+)
+PRINTS_STRING = TAKES_EITHER.replace("STRING", "call.function.arguments")
+DROPS_STRING = TAKES_EITHER.replace("STRING", "''")
+CODE = {"name": "run", "arguments": {"code": 'print("a", "b")'}}
+CODE_AS_STRING = {"type": "function", "function": CODE | {"arguments": json.dumps(CODE["arguments"])}}
+NOT_JSON = {"name": "tide", "arguments": "port=Brest"}
 PRINTS_NULL = QWEN3.replace("m.content if m.content is string else ''", "m.content")
 
 
@@ -153,11 +168,15 @@ PRINTS_NULL = QWEN3.replace("m.content if m.content is string else ''", "m.conte
         (QWEN3, using_a_tool(AS_STRING), using_a_tool()),
         (QWEN3, using_a_tool(CALL["function"]), using_a_tool()),
         (JOINS_ARGUMENTS, using_a_tool(), using_a_tool(AS_STRING)),
+        (PRINTS_STRING, using_a_tool(AS_STRING), using_a_tool()),
+        (DROPS_STRING, using_a_tool(AS_STRING), using_a_tool()),
+        (ONLY_PARTS, turns("Who?", AS_PARTS), turns(as_part("Who?"), as_part("Cat."))),
+        (QWEN3.replace("arguments | tojson", "arguments | string"), using_a_tool(CODE), using_a_tool(CODE_AS_STRING)),
         (PRINTS_NULL, using_a_tool(), using_a_tool(content="")),
         (QWEN3, using_a_tool(thinking="Hm."), using_a_tool(reasoning_content="Hm.")),
         (QWEN3, [SYSTEM | {"role": "developer"}, *turns("Who?", "Cat.")], [SYSTEM, *turns("Who?", "Cat.")]),
     ],
-    ids=range(10),
+    ids=count(),
 )
 def test_data_takes_the_form_that_the_template_reads(template, given, same):
     pairs, *_ = learnt(template, given)
@@ -177,12 +196,13 @@ DROPS_REASONING = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
         (CHATML, using_a_tool(), {}, "leaves out a tool call of message 2"),
         (LLAMA3, using_a_tool(content="Let me see."), {}, "leaves out the content of message 2"),
         (LLAMA3, using_a_tool(tool_calls=[CALL, CALL]), {}, "leaves out a tool call"),
+        (DROPS_STRING, using_a_tool(NOT_JSON), {}, "leaves out the arguments in message 2"),
         (GLM, using_a_tool(reasoning="Hm."), {}, "leaves out the reasoning of message 2"),
         (DROPS_REASONING, turns("Who?", "<think>Hm.</think>Cat."), {}, "leaves out the reasoning"),
         (MISTRAL, [*turns("Who?", "Cat."), SYSTEM, *turns("And?", "Owl.")], {}, r"message 3 \(system\)"),
         (GEMMA, [SYSTEM, *turns("Who?", "Cat.")], {}, "Roles must alternate"),
     ],
-    ids=range(10),
+    ids=count(),
 )
 def test_what_a_template_would_drop_is_refused_by_row(template, messages, row, fault):
     with pytest.raises(ValueError, match=rf"a\.jsonl, line 7: .*{fault}"):
@@ -199,6 +219,15 @@ def test_messages_that_are_not_scored_are_asked_for_or_noted(caplog):
     ]
     assert "line 7 opens with the assistant" in caplog.text
     assert "line 7 goes on after its last reply" in caplog.text
+
+
+def test_a_greeting_after_the_system_message_is_scored_if_the_template_has_a_prompt_for_it(caplog):
+    messages = [SYSTEM, *turns("", "Hello.", "Who?", "Cat.")[1:]]
+    assert [reply for _, reply in learnt(CHATML, messages)[0]] == ["Hello.<stop>\n", "Cat.<stop>\n"]
+    assert not caplog.text
+    needs_user = "{{ '' if messages | selectattr('role', 'eq', 'user') | list else raise_exception('No user.') }}"
+    assert learnt(needs_user + CHATML, messages)[0] == [(prompts(CHATML, messages)[1], "Cat.<stop>\n")]
+    assert "line 7 opens with the assistant" in caplog.text
 
 
 def test_a_model_without_a_template_learns_everything_as_lines():
@@ -234,12 +263,12 @@ def test_the_work_grows_as_the_conversation_does(name):
     tokenizer, work = byte_tokenizer(TEMPLATES[name]), []
 
     def counting(messages, **variables):
-        work[-1] += len(messages)
+        work[-1] += len(messages) ** 2  # as for a template that looks back from each message
         return tokenizer.chat_template(messages, **variables)
 
-    for replies in (20, 200):
+    for replies in (100, 500):
         work.append(0)
         conversation = from_turns({"messages": turns(*["word " * 4] * 2 * replies)}, "messages", "")
         encoded = list(Encoder(replace(tokenizer, chat_template=counting), 32).encode([conversation]))
         assert "".join(parts(tokenizer, each.tokens)[1] for each in encoded).count("word") == 4 * replies
-    assert work[1] < 12 * work[0]
+    assert work[1] < 6 * work[0]

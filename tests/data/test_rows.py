@@ -153,7 +153,7 @@ def test_tools_may_be_a_string_and_lack_their_envelope(tmp_path):
         ("3", "not an object"),
         ('{"body": "a"}', "the columns 'body'.*--column"),
         ('{"text": 3}', "text=3"),
-        ('{"text": "", "prompt": "a"}', "Fill in"),
+        ('{"text": "", "prompt": "a", "completion": null}', "completion=None"),
         ('{"messages": "hello"}', "not a list of objects"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "nothing to learn"),
         ('{"messages": [{"role": "user"}]}', "Message 1 has no content"),
@@ -197,3 +197,17 @@ def test_a_large_array_is_read_in_little_memory(tmp_path):
     tracemalloc.stop()
     assert count == 3000
     assert peak < 8_000_000
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_named_column_may_hold_messages_in_any_container(tmp_path, name):
+    WRITERS[name](tmp_path / name, [{"chosen": CHAT, "answer": '[{"port": "Brest"}]'}])
+    assert read(tmp_path / name, "chosen") == [Conversation(CHAT)]
+    assert read(tmp_path / name, "answer") == [Text('[{"port": "Brest"}]')]
+
+
+@pytest.mark.parametrize("name", ["lines.json", "array.json"])
+def test_the_other_columns_of_a_text_are_ignored(tmp_path, name):
+    data = [{"text": "a", "conversation": "Thread 12"}, {"text": "", "prompt": "b"}, {"text": "c", "hash": 2**64 - 1}]
+    WRITERS[name](tmp_path / name, data)
+    assert read(tmp_path / name) == [Text("a"), Text("c")]

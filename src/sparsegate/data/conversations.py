@@ -49,6 +49,12 @@ def text_of(content: str | list[Message] | None) -> str:
     return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
 
 
+def holds_turns(value: Any) -> bool:
+    items = parsed(value)
+    first = parsed(items[0]) if isinstance(items, list) and items else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
 def from_turns(row: Mapping[str, Any], column: str, origin: str) -> Conversation:
     return _conversation(row, _objects(row[column], column), origin)
 

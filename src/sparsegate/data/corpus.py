@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-import struct
+import pickle
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
@@ -141,17 +141,14 @@ def _permutation(count: int, *seeds: int) -> Indices:
 class _Spool:
     """Tokenised documents in a file, since all must be counted before any is held out."""
 
-    _HEADER = struct.Struct("<q???")
-
     def __init__(self, file: IO[bytes], chunks: Iterable[Encoded]) -> None:
         self._file, self._sizes, self._digests, self._has_chat = file, array("q"), array("q"), False
         size, digest = 0, hashlib.blake2b(digest_size=8)
-        for tokens, *flags in chunks:
-            file.write(self._HEADER.pack(tokens.nbytes, *flags) + tokens.tobytes())
-            _, ends_document, is_chat = flags
-            size, self._has_chat = size + len(tokens), self._has_chat or is_chat
-            digest.update(tokens.astype("<i4").tobytes())
-            if ends_document:
+        for chunk in chunks:
+            pickle.dump(chunk, file)
+            size, self._has_chat = size + len(chunk.tokens), self._has_chat or chunk.is_chat
+            digest.update(chunk.tokens.astype("<i4").tobytes())
+            if chunk.ends_document:
                 self._sizes.append(size)
                 self._digests.append(int.from_bytes(digest.digest(), "little", signed=True))
                 size, digest = 0, hashlib.blake2b(digest_size=8)
@@ -161,9 +158,8 @@ class _Spool:
         firsts = self._choose(valid_tokens)
         held_out, document = {self._digests[first] for first in firsts}, 0
         self._file.seek(0)
-        while header := self._file.read(self._HEADER.size):
-            size, *flags = self._HEADER.unpack(header)
-            chunk = Encoded(np.frombuffer(self._file.read(size), np.int32), *flags)
+        while document < len(self._digests):
+            chunk: Encoded = pickle.load(self._file)
             if document in firsts or self._digests[document] not in held_out:
                 yield chunk, document in firsts
             document += chunk.ends_document
@@ -188,10 +184,12 @@ class _Spool:
 def _rows(chunks: Iterable[tuple[Encoded, bool]], tokenizer: Tokenizer, context: int) -> Iterator[tuple[Tokens, bool]]:
     """Pack each side's text end to end, with the end token between documents; give conversations rows of their own."""
     train, valid, chat = (Windows(context + 1, tokenizer.start_ids, overlap=True) for _ in range(3))
-    separator, too_long = np.array(tokenizer.end_ids[:1], dtype=np.int32), 0
+    separator, too_long, is_cut = np.array(tokenizer.end_ids[:1], dtype=np.int32), 0, False
     for (tokens, _, ends_document, is_chat), is_valid in chunks:
         if is_chat:
-            too_long += len(tokens) > context + 1
+            is_cut = is_cut or len(tokens) > context + 1
+            if ends_document:
+                too_long, is_cut = too_long + is_cut, False
             rows = chat.add(_from_near_reply(tokens, tokenizer, context), last=True)
         else:
             rows = (valid if is_valid else train).add(np.concatenate([tokens, separator]) if ends_document else tokens)

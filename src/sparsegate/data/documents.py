@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,20 +20,10 @@ CHUNK = 1 << 16
 
 # A cut here changes no token: before the space that starts a word or, in scripts without spaces, after a word.
 _LAST_CUT = (re.compile(r".*\S(?= \w)", re.DOTALL), re.compile(r".*[^\W_](?=[\n,.\u3001\u3002\uff0c])", re.DOTALL))
+_FIRST_ROWS = 16
 _TURN_COLUMNS = ("messages", "conversations", "conversation")
 _LAYOUTS = '"text", "messages", "conversations", "prompt" and "completion", or "instruction" and "output"'
-_COLUMNS = {
-    "text",
-    *_TURN_COLUMNS,
-    "prompt",
-    "completion",
-    "instruction",
-    "input",
-    "output",
-    "system",
-    "history",
-    "tools",
-}
+_PAIRS = {("prompt", "completion"): conversations.from_completion, ("instruction", "output"): conversations.from_alpaca}
 
 
 class Text(NamedTuple):
@@ -59,12 +50,23 @@ def read_documents(files: Iterable[Path], column: str | None = None) -> Iterator
             continue
         place = None
         for place, row in read_rows(file):
-            try:
-                yield from _documents_of(row, column, f"{file}, {place}")
-            except ValueError as error:
-                raise ValueError(f"{file}, {place}: {error}") from None
+            yield from _documents_at(f"{file}, {place}", row, column)
         if place is None:
             log.warning("%s holds no rows.", file)
+
+
+def check_first_rows(file: Path, column: str | None) -> None:
+    """Refuse a file if none of its first rows is a document. One bad row does not make it any less a file of data."""
+    faults = []
+    for place, row in islice(read_rows(file), _FIRST_ROWS):
+        try:
+            _documents_at(f"{file}, {place}", row, column)
+        except ValueError as error:
+            faults.append(error)
+        else:
+            return
+    if faults:
+        raise faults[0]
 
 
 def chunks(text: str) -> Iterator[Text]:
@@ -83,33 +85,39 @@ def _joined_at_words(blocks: Iterable[str]) -> Iterator[Text]:
         yield Text(held, is_first)
 
 
-def _documents_of(row: Any, column: str | None, origin: str) -> Iterable[Document]:
-    if not isinstance(row, dict):
-        raise ValueError(f"{row!r:.60} is not an object; give each row {_LAYOUTS}.")
+def _documents_at(origin: str, row: Any, column: str | None) -> Iterable[Document]:
+    try:
+        return _documents_of(row, column, origin)
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
+
+
+def _documents_of(stated: Any, column: str | None, origin: str) -> Iterable[Document]:
+    if not isinstance(stated, dict):
+        raise ValueError(f"{stated!r:.60} is not an object; give each row {_LAYOUTS}.")
     # A spreadsheet's header may be in capitals.
-    row = {name.lower(): value for name, value in row.items() if name.lower() in _COLUMNS} | row
+    row = {name.lower(): value for name, value in stated.items()} | stated
     if column is not None:
         if column not in row:
-            raise ValueError(f"There is no column {column!r} among {_names(row)}; name one of them.")
+            raise ValueError(f"There is no column {column!r} among {_names(stated)}; name one of them.")
         return _column(row, column, origin)
     # Where a table mixes layouts, each row leaves the columns of the others empty.
-    if name := next((name for name in (*_TURN_COLUMNS, "text") if row.get(name)), None):
+    if name := next((name for name in ("messages", "text", *_TURN_COLUMNS) if row.get(name)), None):
         return _column(row, name, origin)
-    if row.get("prompt") is not None and row.get("completion") is not None and (row["prompt"] or row["completion"]):
-        return [conversations.from_completion(row, origin)]
-    if (row.get("instruction") or row.get("input")) and "instruction" in row and "output" in row:
-        return [conversations.from_alpaca(row, origin)]
-    if "text" in row and not any(row.get(name) for name in ("prompt", "completion", "instruction", "output")):
+    for pair, read in _PAIRS.items():
+        if row.keys() >= set(pair) and any(map(row.get, pair)):
+            return [read(row, origin)]
+    if "text" in row:
         return _column(row, "text", origin)
-    raise ValueError(f"It has {_names(row)}. Fill in {_LAYOUTS}; or name the column to read with --column.")
+    raise ValueError(f"It has {_names(stated)}. Fill in {_LAYOUTS}; or name the column to read with --column.")
 
 
 def _column(row: Mapping[str, Any], name: str, origin: str) -> Iterable[Document]:
     value = row[name]
-    if name in _TURN_COLUMNS or (isinstance(value, list) and name != "text"):
+    if name in _TURN_COLUMNS or (name != "text" and conversations.holds_turns(value)):
         return [conversations.from_turns(row, name, origin)]
     if not isinstance(value, str | None):
-        raise ValueError(f"{name}={value!r:.60} is not a string.")
+        raise ValueError(f"{name}={value!r:.60} is neither a string nor a list of messages.")
     return chunks(value or "")
 
 

@@ -6,10 +6,11 @@ import mimetypes
 import os
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
-from sparsegate.data.documents import read_documents
+from sparsegate.data.documents import check_first_rows
 from sparsegate.data.rows import has_rows
 from sparsegate.models.storage import LOCK
 from sparsegate.textfiles import format_of, is_text
@@ -22,7 +23,7 @@ _ABOUT_DATA = re.compile(r"(readme|licen[cs]e|notice|citation|changelog)([._-].*
 _DATASETS_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 # The words by which the hub tells a dataset's splits, in a file's path.
 _SPLIT = re.compile(r"(?:^|[-._/0-9])(?:(train|training)|validation|valid|dev|val|test|testing|eval)(?=[-._/0-9]|$)")
-_SPLIT_TEXT = {".txt", ".raw", ".tokens"}
+_TEXT_SUFFIXES = {".txt", ".raw", ".tokens"}
 _ALSO_SETTINGS = {".json", ".csv", ".tsv"}
 _MEDIA = ("image/", "audio/", "video/", "font/")
 _NEVER_DATA = {".pyc", ".so", ".o", ".a", ".dll", ".dylib", ".exe", ".class", ".webp", ".ttf", ".woff", ".woff2"}
@@ -89,18 +90,21 @@ def without_copies(files: Sequence[Path]) -> list[Path]:
 def _data_under(folder: Path, column: str | None, *, held_out: bool) -> list[Path]:
     found = [file for file in _walk(folder) if file.name not in _DATASETS_METADATA]
     for_training = {file: _is_for_training(file.relative_to(folder)) for file in found}
-    # A file that is named as a split is data, so a fault in it is an error.
-    faults = {file: fault for file in found if for_training[file] is None and (fault := _fault(file, column))}
+    if {True, False} <= set(for_training.values()):
+        # A file that names no split goes with the training data.
+        found = _without(found, lambda file: (for_training[file] is False) != held_out, "of other splits")
+
+    faults = {file: fault for file in found if (fault := _fault(file, column))}
     unread = [file for file in faults if _may_hold_data(file)]
     files = [file for file in found if file not in faults]
 
-    # In a folder of plain text, a README is text like the rest.
     has_splits = any(split is not None for split in for_training.values())
     has_card = _starts_with(folder / "README.md", b"---")
+    # In a folder of plain text, a README is text like the rest.
     if has_splits or has_card or unread or any(map(has_rows, files)):
-        about = {file for file in files if _is_about_data(file)}
-        _note([file.name for file in sorted(about)], "that describe the data")
-        files = [file for file in files if file not in about]
+        files = _without(files, _is_about_data, "that describe the data")
+    if has_card and 2 * _size(filter(_has_data_suffix, files)) > _size(files):
+        files = _without(files, lambda file: not _has_data_suffix(file), "that come with the dataset")
 
     if (skipped := _size(unread)) > _size(files):
         raise ValueError(
@@ -109,20 +113,22 @@ def _data_under(folder: Path, column: str | None, *, held_out: bool) -> list[Pat
             "If such files are not data, move them away or name the files to read."
         )
     _note([file.name for file in faults], "that hold neither text nor rows of data")
-
-    if {True, False} <= set(for_training.values()):
-        # A file that names no split goes with the training data.
-        others = {file for file in files if (for_training[file] is False) != held_out}
-        _note([str(file.relative_to(folder)) for file in sorted(others)], "of other splits")
-        files = [file for file in files if file not in others]
     return files
+
+
+def _without(files: list[Path], is_unwanted: Callable[[Path], bool], kind: str) -> list[Path]:
+    _note([file.name for file in filter(is_unwanted, files)], kind)
+    return list(filterfalse(is_unwanted, files))
+
+
+def _has_data_suffix(file: Path) -> bool:
+    return format_of(file) in _TEXT_SUFFIXES or has_rows(file)
 
 
 def _is_for_training(path: Path) -> bool | None:
     """Whether a path names the training split or a held-out one; None if it names neither."""
-    is_data = format_of(path) in _SPLIT_TEXT or has_rows(path)
     matches = (_SPLIT.search(part.lower()) for part in reversed(path.parts))
-    match = next(filter(None, matches), None) if is_data else None
+    match = next(filter(None, matches), None) if _has_data_suffix(path) else None
     return None if match is None else match[1] is not None
 
 
@@ -132,7 +138,7 @@ def _fault(file: Path, column: str | None) -> str | None:
         return None if is_text(file) else f"{file} is not text; unpack it or convert it."
     if format_of(file) in _ALSO_SETTINGS:
         try:
-            next(read_documents([file], column), None)
+            check_first_rows(file, column)
         except ValueError as error:
             return str(error)
     return None

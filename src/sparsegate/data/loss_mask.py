@@ -5,7 +5,8 @@ share one sequence for as long as the template leaves earlier turns as they were
 reasoning, say), a reply starts a new sequence, with the prompt that the model would have seen.
 
 Rendering the whole history for each reply would take quadratic time. So a turn is rendered after the opening alone, and
-one rendering of each sequence confirms the result.
+one rendering of each sequence confirms the result. A sequence ends after several rows, since some templates themselves
+take quadratic time.
 """
 
 import logging
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 _MARK = "@@@@"
 _CHARACTERS_PER_TOKEN = 8
 """Twice the usual, to bound how much history can fit in a row."""
+_ROWS_PER_SEQUENCE = 8
 _LONGEST_TOKEN = 256
 
 
@@ -70,19 +72,21 @@ class LossMasker:
             yield MaskedText(text, [(len(prompt), len(text))])
             return
         render = fit(self._up_to_last_reply(conversation), self._tokenizer)
-        first, steps = 0, []
+        if any(map(is_reply, render.opening)):
+            self._note(conversation, "opens with the assistant, whose first message has no prompt and is not scored")
+        first, steps, size = 0, [], 0
         for index, turn in enumerate(render.turns):
-            if index + 1 < len(render.turns) and (step := self._step(render, turn, render.turns[index + 1])):
+            has_room = index + 1 < len(render.turns) and size < _ROWS_PER_SEQUENCE * self._reach
+            if has_room and (step := self._step(render, turn, render.turns[index + 1])):
                 steps.append(step)
+                size += len(step.reply) + len(step.after)
             else:
                 yield from self._confirmed(render, render.turns[first : index + 1], steps)
-                first, steps = index + 1, []
+                first, steps, size = index + 1, [], 0
 
     def _up_to_last_reply(self, conversation: Conversation) -> Conversation:
         messages = conversation.messages
         end = 1 + max(turn for turn, message in enumerate(messages) if is_reply(message))
-        if is_reply(messages[0]):
-            self._note(conversation, "opens with the assistant, whose first message has no prompt and is not scored")
         if end < len(messages):
             self._note(conversation, "goes on after its last reply, and that part is left out")
         return replace(conversation, messages=messages[:end])

@@ -1,6 +1,7 @@
 """The rows of JSON, JSON Lines, CSV, Parquet and Arrow files. No file is held in memory whole."""
 
 import csv
+import json
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -76,9 +77,10 @@ def _json_values(file: Path, prefix: str) -> Rows:
     with open_text(file) as handle:
         reader, number = _Utf8Reader(handle), 0
         try:
-            for row in ijson.items(reader, prefix, multiple_values=True, use_float=True, buf_size=_BLOCK):
+            for row in ijson.items(reader, prefix, multiple_values=True, buf_size=_BLOCK):
                 reader.pending, number = 0, number + 1
-                yield f"row {number}", row
+                # ijson's own option for floats refuses integers past 63 bits, such as hashes.
+                yield f"row {number}", json.loads(json.dumps(row, default=float))
         except ijson.JSONError as error:
             reason = str(error).partition("\n")[0]
             raise ValueError(

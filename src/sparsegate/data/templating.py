@@ -7,6 +7,7 @@ Python list, or "None", or skip a message. So each form is tried, with a marker 
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -27,15 +28,24 @@ class Renderer:
     """Writes parts of one conversation.
 
     Attributes:
-        turns: the indices of the replies that have a prompt.
-        opening: the messages before the assistant's first. Any stretch that starts with a reply can follow them.
+        opening: the messages before the assistant's first that has a prompt. Any stretch that starts with a reply can
+            follow them.
+        turns: the indices of the replies after the opening.
     """
 
     def __init__(self, conversation: Conversation, tokenizer: Tokenizer) -> None:
         self.messages, self._variables, self._tokenizer = conversation.messages, conversation.variables, tokenizer
-        self.turns = [turn for turn, message in enumerate(self.messages) if turn and is_reply(message)]
-        first = next(turn for turn, message in enumerate(self.messages) if turn and message["role"] == "assistant")
+        first, *later = (turn for turn, message in enumerate(self.messages) if turn and message["role"] == "assistant")
+        if later and not self._has_prompt(self.messages[:first]):
+            first = later[0]
         self.opening = self.messages[:first]
+        self.turns = [turn for turn, message in enumerate(self.messages) if turn >= first and is_reply(message)]
+
+    def _has_prompt(self, messages: Messages) -> bool:
+        """Some templates write no prompt for a greeting after the system message, since no user has spoken."""
+        with suppress(ValueError):
+            return bool(self.prompt(messages))
+        return False
 
     def text(self, messages: Messages) -> str:
         return self._tokenizer.render_chat(messages, **self._variables)
@@ -49,11 +59,9 @@ def fit(conversation: Conversation, tokenizer: Tokenizer) -> Renderer:
     shown, refusals = [], []
     for form in _forms(conversation):
         try:
-            text = _render_marked(form, tokenizer)
+            shown.append((form, _count_garbled(form, tokenizer)))
         except ValueError as error:
             refusals.append(error)
-        else:
-            shown.append((form, len(_GARBLED.findall(text))))
     if not shown:
         raise next((each for each in refusals[::-1] if isinstance(each, _LeftOutError)), refusals[0])
     best, _ = min(shown, key=lambda each: each[1])
@@ -61,9 +69,12 @@ def fit(conversation: Conversation, tokenizer: Tokenizer) -> Renderer:
 
 
 def _forms(conversation: Conversation) -> Iterator[Conversation]:
-    """Yield the conversation as given; then with plain strings as content, and with arguments parsed or dumped."""
+    """Yield the conversation with arguments as objects, which transformers asks for, and then as strings of JSON.
+
+    Each comes with its content as given, and then as plain strings.
+    """
     seen = []
-    for arguments in (lambda value: value, parsed, _dumped):
+    for arguments in (parsed, _dumped):
         messages = [_with_calls(message, "arguments", arguments) for message in conversation.messages]
         for form in (messages, [_plain(message) for message in messages]):
             if form not in seen:
@@ -90,24 +101,23 @@ def _with_function(call: Message, key: str, change: Callable[[Any], Any]) -> Mes
     return call | {"function": call["function"] | {key: change(call["function"].get(key, {}))}}
 
 
-def _render_marked(conversation: Conversation, tokenizer: Tokenizer) -> str:
+def _count_garbled(conversation: Conversation, tokenizer: Tokenizer) -> int:
     """Render the conversation with its markers, and refuse it if the model would never see one of them."""
     marks = _Marks()
     render = Renderer(marks.conversation(conversation), tokenizer)
-    whole = render.text(render.messages)
-    missing = set(range(len(marks.fields))).difference(map(int, _MARKER.findall(whole)))
-    # A template may show a field only while its turn is the last, as many do with reasoning.
+    missing, garbled = set(range(len(marks.fields))), 0
+    # Turn by turn, since a template may show a field only while its turn is the last, as many do with reasoning.
     for start, turn in pairwise([len(render.opening), *render.turns]):
-        if missing:
-            history = [*render.opening, *render.messages[start:turn]]
-            seen = render.prompt(history) + render.text([*history, render.messages[turn]])
-            missing.difference_update(map(int, _MARKER.findall(seen)))
+        history = [*render.opening, *render.messages[start:turn]]
+        seen = render.prompt(history) + render.text([*history, render.messages[turn]])
+        missing.difference_update(map(int, _MARKER.findall(seen)))
+        garbled += len(_GARBLED.findall(seen))
     if missing:
         raise _LeftOutError(
             f"The model's chat template leaves out {marks.fields[min(missing)]}. Remove that from the data, or give "
             "the model a chat_template.jinja that shows it."
         )
-    return whole
+    return garbled
 
 
 class _Marks:
@@ -136,7 +146,15 @@ class _Marks:
             thought, end, answer = content.partition("</think>")
             if end and thought.replace("<think>", "").strip():
                 marked["content"] = self._text(thought, f"the reasoning of {which}") + end + answer
-        return _with_calls(marked, "name", lambda name: self._text(name, f"a tool call of {which}"))
+        marked = _with_calls(marked, "name", lambda name: self._text(name, f"a tool call of {which}"))
+        return _with_calls(marked, "arguments", lambda value: self._arguments(value, f"the arguments in {which}"))
+
+    def _arguments(self, arguments: Any, field: str) -> Any:
+        """Keep the form but not the values, whose own quotes would count as garbled."""
+        if isinstance(values := parsed(arguments), dict):
+            marked = {name: self._text("value", field) for name in values}
+            return _dumped(marked) if isinstance(arguments, str) else marked
+        return self._text(arguments, field) if isinstance(arguments, str) else arguments
 
     def _values(self, item: Any, key: str, field: str) -> Any:
         """Mark `key` in an object, or in the function that it wraps."""
