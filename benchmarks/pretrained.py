@@ -15,7 +15,7 @@ from benchmarks import ceilings
 from benchmarks.backend import GRANITE, TOKENS, read_windows
 from benchmarks.timing import race, table
 from sparsegate import functional
-from sparsegate.checkpoints.precision import is_matrix, kind_for
+from sparsegate.checkpoints.precision import choose_format, is_matrix
 from sparsegate.layers import MoEConfig
 from sparsegate.models import Decoder, DecoderConfig, Engine, Replies, Sampling
 
@@ -113,9 +113,11 @@ def random_qwen3(kind, layers=4):
     def draw(name, shape):
         weight = torch.ones(shape) if len(shape) == 1 else torch.randn(shape[-2:]) * 0.3 * shape[-1] ** -0.5
         weight = torch.randn(shape) if name == "embedding" else weight
-        if is_matrix(name):
-            weight = weight.bfloat16() if kind == "bf16" else functional.quantize(weight, kind_for(name, config, kind))
-        return weight.expand(*shape[:-1], -1).contiguous()
+        if is_matrix(name) and kind == "bf16":
+            weight = weight.bfloat16()
+        elif is_matrix(name):
+            weight = functional.quantize(weight, choose_format(kind, shape[-1], is_bulk=".experts." in name).name)
+        return torch.stack([weight] * shape[0]) if len(shape) == 3 else weight
 
     return Decoder.of_weights(config, {name: draw(name, shape) for name, shape in shapes.items()}, None, "random")
 

@@ -7,6 +7,7 @@ from transformers import Ernie4_5Config, Ernie4_5ForCausalLM
 
 import sparsegate as sg
 from sparsegate.checkpoints.families import FAMILIES
+from sparsegate.kernels.quantization import FORMATS
 from sparsegate.layers import record_routes, replay_routes
 from sparsegate.models import Decoder
 from tests.checkpoints.samples import IDS, distance, randomized
@@ -57,6 +58,13 @@ def test_the_sample_family_loads_and_exports_with_the_logits_of_transformers(nam
     assert distance(ours(IDS), theirs(IDS).logits) < 1e-5
     back = Ernie4_5ForCausalLM.from_pretrained(sg.export(ours, tmp_path / "out"))
     assert_close(back.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def test_the_sample_format_reads_its_blocks(names, monkeypatch):
+    monkeypatch.setitem(FORMATS, "nibbles", names["NIBBLES"])
+    blocks = torch.tensor([[0x00, 0x38, *(low + 16 * 9 for low in range(16))]], dtype=torch.uint8)  # the scale is 0.5
+    weight = sg.functional.QuantizedTensor(blocks, names["NIBBLES"], 32)
+    assert sg.functional.dequantize(weight).tolist() == [[(code - 8) / 2 for code in [*range(16), *[9] * 16]]]
 
 
 def test_the_files_and_targets_that_the_page_names_exist():

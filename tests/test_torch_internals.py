@@ -52,6 +52,14 @@ def test_without_dispatch_modes_and_are_dispatch_modes_hidden():
     assert not mode.seen
 
 
+def test_make_wrapper_subclass():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda cls, func, *_: NotImplemented)
+
+    made = internals.make_wrapper_subclass(Wrapper, (2, 3), dtype=torch.float16, device="cpu")
+    assert (type(made), made.shape, made.dtype, made.data_ptr()) == (Wrapper, (2, 3), torch.float16, 0)
+
+
 def test_is_composite_and_is_view():
     operators = aten.linear.default, aten.mm.default, aten.view.default, aten._unsafe_view.default
     assert [internals.is_composite(each) for each in operators] == [True, False, False, False]

@@ -18,6 +18,7 @@ LIBRARY_FILE = torch._C.__file__
 """The shared library through which torch's OpenMP runtime can be reached."""
 
 without_dispatch_modes = torch._C._DisableTorchDispatch
+make_wrapper_subclass = Tensor._make_wrapper_subclass
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_tracing_modes = _disable_current_modes
 """Take the dispatch modes off their stack for a while, with those of fake tensors and of tracing."""

@@ -26,8 +26,8 @@ def bits(model):
     """The last two words of the names of the weights, by their width."""
     found = {}
     for name, weight in model.named_parameters():
-        assert weight.requires_grad == weight.is_floating_point()
-        width = {torch.uint8: 4, torch.int8: 8, torch.float32: 32}[weight.dtype]
+        assert weight.requires_grad != sg.functional.is_quantized(weight)
+        width = weight.format.code_bits if sg.functional.is_quantized(weight) else 8 * weight.itemsize
         found.setdefault(width, set()).add(".".join(name.split(".")[-2:]))
     return found
 

@@ -119,8 +119,8 @@ def test_quantised_products_and_lookups_stay_within_their_buffers(rows, columns,
     x, codes = torch.randn(rows, 32 * steps), functional.quantize(torch.randn(columns, 32 * steps), kind)
     ids = torch.randint(columns, (rows,))
     with Guarded(at_end) as guarded:
-        product = functional.linear(guarded.holding(x), guarded.holding(codes))
-        looked_up = functional.embedding(guarded.holding(ids), guarded.holding(codes))
+        product = functional.linear(guarded.holding(x), codes.with_blocks(guarded.holding(codes.blocks)))
+        looked_up = functional.embedding(guarded.holding(ids), codes.with_blocks(guarded.holding(codes.blocks)))
     assert torch.equal(product, functional.linear(x, codes))
     assert torch.equal(looked_up, functional.embedding(ids, codes))
 

@@ -17,7 +17,7 @@ def error(got, expected):
 
 def read_by_hand(row, width):
     """One row, from the documented layout."""
-    data, size = row.view(torch.uint8).tolist(), 130 if row.dtype == torch.int8 else 66
+    data, size = row.blocks.tolist(), 130 if row.format.name == "int8" else 66
     hadamard = torch.ones(1, 1, dtype=torch.float64)
     signs, twin = torch.ones(1), torch.ones(1)
     for _ in range(7):
@@ -37,7 +37,7 @@ def read_by_hand(row, width):
 def test_rows_follow_the_documented_layout_and_stay_near_the_weights(kind, width):
     weight = torch.randn(3, 20, width) * 1e-6
     codes = functional.quantize(weight, kind)
-    assert codes.shape == functional.quantized_shape(weight.shape, kind)
+    assert (codes.shape, codes.nbytes) == (weight.shape, 60 * -(-width // 128) * {"int8": 130, "int4": 66}[kind])
     assert error(functional.dequantize(codes), weight) < KINDS[kind]
     assert error(functional.dequantize(codes[1, 7]), read_by_hand(codes[1, 7], width)) < 1e-6
 
@@ -71,7 +71,7 @@ def test_experts_on_codes_match_the_oracle_on_their_numbers(kind, backend, token
 def test_the_largest_sums_do_not_overflow(kind, rows):
     weight = torch.zeros(5, 128).index_fill(1, torch.tensor([0]), 1)  # every code of a group is then the same
     codes = functional.quantize(weight, kind)
-    codes.view(torch.uint8)[:, :-2] = 255
+    codes.blocks[:, :-2] = 255
     x = weight[:1].repeat(rows, 1)
     # The inputs' bytes are then all 33 or 34, and round the same way by up to a half.
     assert error(functional.linear(x, codes), x @ functional.dequantize(codes).T) < 0.5 / 33
@@ -81,8 +81,8 @@ def test_the_largest_sums_do_not_overflow(kind, rows):
 @pytest.mark.parametrize("pair", [(255, 255), (0, 0), (255, 128)])
 def test_two_large_neighbours_do_not_saturate(rows, pair):
     codes = functional.quantize(torch.ones(2, 128), "int8")
-    codes.view(torch.uint8)[0, :-2] = torch.tensor([*pair] + [127, 128] * 63)
-    codes.view(torch.uint8)[1, :-2] = 255
+    codes.blocks[0, :-2] = torch.tensor([*pair] + [127, 128] * 63)
+    codes.blocks[1, :-2] = 255
     x = functional.dequantize(codes[:1]).repeat(rows, 1)  # once rotated, it is that pair and next to nothing else
     assert error(functional.linear(x, codes), x @ functional.dequantize(codes).T) < 1 / 64
 
@@ -105,7 +105,7 @@ def test_embedding_reads_quantised_rows(kind, width):
 
 
 @pytest.mark.parametrize("bad", [-1, 11])
-@pytest.mark.parametrize("weight", [torch.zeros(11, 32).bfloat16(), torch.zeros(11, 130, dtype=torch.int8)])
+@pytest.mark.parametrize("weight", [torch.zeros(11, 32).bfloat16(), functional.quantize(torch.zeros(11, 32), "int8")])
 def test_embedding_refuses_an_id_outside_the_vocabulary(bad, weight):
     with pytest.raises(IndexError):
         functional.embedding(torch.tensor([0, bad]), weight)
@@ -124,6 +124,6 @@ def test_what_cannot_be_quantised_is_refused(weight, kind, message):
         functional.quantize(weight, kind)
 
 
-def test_integers_that_are_not_codes_are_refused():
-    with pytest.raises(ValueError, match="is not a result of quantize"):
+def test_plain_integers_are_refused():
+    with pytest.raises(TypeError, match=r"weight is torch\.int8"):
         functional.linear(torch.zeros(2, 64), torch.zeros(3, 64, dtype=torch.int8))

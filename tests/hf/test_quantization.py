@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from peft import PeftModel
@@ -5,9 +7,11 @@ from peft import PeftModel
 import sparsegate as sg
 from sparsegate import functional, hf
 from sparsegate.hf.introspection import is_experts
+from sparsegate.hf.quantization import choose_formats
 from tests.hf.families import gradients, tiny_dense, tiny_model, tokens
 
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+SHARED = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
 
 
 def stacks(model):
@@ -52,17 +56,44 @@ def test_four_bit_experts_take_under_30_percent_of_bfloat16():
     assert sum(each.nbytes for each in stacks(ours)) < 0.3 * sum(2 * each.numel() for each in stacks(theirs))
 
 
-def test_load_quantises_the_experts_of_a_model_that_stays_in_transformers(tmp_path):
-    tiny_model("mixtral", hidden_act="relu", **WIDE).bfloat16().save_pretrained(tmp_path)
-    model = sg.load(tmp_path, "float32", "int8")
-    assert {each.dtype for each in stacks(model)} == {torch.int8}
-    assert distance(model(tokens()), sg.load(tmp_path, "float32")(tokens())) < 0.05
+def formats(model):
+    return {name: each.format.name for name, each in model.named_parameters() if functional.is_quantized(each)}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("make", [partial(tiny_model, "qwen2_moe", **SHARED), tiny_dense], ids=["sparse", "dense"])
+def test_a_model_in_transformers_is_quantised_as_our_decoder_is(make, tied, tmp_path):
+    make(**WIDE, tie_word_embeddings=tied).bfloat16().save_pretrained(tmp_path)
+    ours, theirs = (sg.load(tmp_path, "float32", "int4", prefer_transformers=each) for each in (False, True))
+    assert isinstance(theirs, hf.CausalLM)
+
+    def bytes_by_format(model):
+        names = formats(model)
+        return {kind: sum(model.get_parameter(n).nbytes for n in names if names[n] == kind) for kind in names.values()}
+
+    assert bytes_by_format(theirs) == bytes_by_format(ours)
+    assert set(formats(theirs).values()) == {"int4", "int8"}
+    assert distance(theirs(tokens()), ours(tokens())) < 0.03
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next"])
+def test_other_families_run_quantised_in_the_bytes_that_size_says(family, tmp_path):
+    tiny_model(family, **WIDE | {"num_hidden_layers": 4}).bfloat16().save_pretrained(tmp_path)
+    model = sg.load(tmp_path, quantize="int8", prefer_transformers=True)
+    assert not any(name.endswith(("gate.weight", "router.weight")) for name in formats(model))
+    got, wanted = (
+        each(tokens()).float().flatten(0, 1) for each in (model, sg.load(tmp_path, prefer_transformers=True))
+    )
+    assert torch.stack(list(map(distance, got, wanted))).median() < 0.1  # a few tokens choose other experts
+    assert model.generate(tokens(), 2).shape[1] == tokens().shape[1] + 2
+    assert sg.size(tmp_path).weight_bytes["int8"] == sum(each.nbytes for each in model.state_dict().values())
 
 
 def test_what_would_lose_data_or_do_nothing_is_refused(tmp_path):
     model = pair("mixtral", "int4")[0]
     for refused, message in [
-        (lambda: hf.quantize_experts(tiny_dense(), "int8"), "has none"),
+        (lambda: hf.quantize_experts(tiny_dense(), "int8"), "has no experts"),
+        (lambda: choose_formats(tiny_dense("llama4_text"), "int8"), "nor feed-forward blocks"),
         (lambda: hf.quantize_experts(tiny_model(hidden_size=24), "int8"), "none can be quantised"),
         (lambda: hf.quantize_experts(model, "int8"), "quantised already"),
         (lambda: model.save_pretrained(tmp_path), "save the adapters alone"),

@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -59,3 +60,19 @@ def test_an_open_file_may_be_replaced_but_not_written_into(tmp_path):
     (tmp_path / "1").write_bytes(b"short")
     with pytest.raises(ValueError, match="changed while it was being read"):
         second.read()
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"w": {"format": "int4", "shape": [2, 256]}}, "not the int4 tensor of shape"),
+        ({"other": {"format": "int4", "shape": [2, 128]}}, "its other is not"),
+        ({"w": {"format": "int3", "shape": [2, 128]}}, "unknown quantisation 'int3'"),
+        ({"w": {"format": "int4", "shape": []}}, "at least 1 item"),
+    ],
+)
+def test_a_header_that_misdescribes_a_quantised_tensor_is_refused(tmp_path, entries, message):
+    blocks = LazyTensor.of(torch.zeros(2, 66, dtype=torch.uint8))
+    write_safetensors(tmp_path / "file", {"w": blocks}, {"quantized": json.dumps(entries)})
+    with pytest.raises(ValueError, match=message):
+        read_safetensors(tmp_path / "file")

@@ -155,7 +155,7 @@ def test_lora_trains_on_a_quantised_base(wide, story, tmp_path, name, quantize):
     assert result.valid_loss < result.initial_valid_loss
     assert (tmp_path / "adapter_config.json").exists() == (name == "theirs")
     before, after = (sg.load(model, quantize="int4") for model in (wide / name, tmp_path))
-    assert any(weight.dtype == torch.uint8 for weight in after.parameters())
+    assert any(sg.functional.is_quantized(each) and each.format.name == "int4" for each in after.parameters())
     assert evaluate(after, story, 16, windows=8).loss < evaluate(before, story, 16, windows=8).loss
 
 

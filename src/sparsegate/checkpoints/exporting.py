@@ -17,7 +17,6 @@ from sparsegate.checkpoints.families.base import Weights, settings_of
 from sparsegate.checkpoints.precision import float_dtype
 from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.source import Source
-from sparsegate.kernels.quantization import shape_of
 from sparsegate.layers import Balancing
 from sparsegate.layers.experts import FACTORS, with_update
 from sparsegate.models import Decoder, DecoderConfig, Tokenizer
@@ -85,8 +84,7 @@ def to_transformers(
     dtype: torch.dtype | None = None,
 ) -> LazyCheckpoint:
     """A decoder as a checkpoint of the family that `choose_family` finds, or else a `NoFamilyError`."""
-    stated, stored = choose_family(config), weights["embedding"].spec.dtype
-    dtype = dtype or (stored if stored.is_floating_point else torch.float32)
+    stated, dtype = choose_family(config), dtype or weights["embedding"].spec.dtype
     # transformers would otherwise fill in the token ids of the family's own tokenizer.
     ends = list(tokenizer.end_ids) if tokenizer else []
     start = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", "")) if tokenizer else None
@@ -150,9 +148,8 @@ def _plain_weights(weights: Mapping[str, LazyTensor], config: DecoderConfig) -> 
 
     plain = {name: weight for name, weight in weights.items() if name.rpartition(".")[2] not in _UNWRITTEN}
     for name, weight in plain.items():
-        if not weight.spec.dtype.is_floating_point or f"{name}_a" in weights:
-            spec = TensorSpec(tuple(shape_of(weight.spec.meta())), torch.float32)
-            plain[name] = LazyTensor(spec, partial(pieces, name))
+        if weight.spec.format or f"{name}_a" in weights:
+            plain[name] = LazyTensor(TensorSpec(weight.spec.shape, torch.float32), partial(pieces, name))
     for layer, moe in config.sparse_layers.items():
         if moe.routed_scale != 1:
             down = f"blocks.{layer}.feed_forward.experts.down"

@@ -1,28 +1,43 @@
 """Which weights take how many bits, and whether the result fits in memory."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from sparsegate import functional
-from sparsegate.kernels.quantization import BITS, DTYPES, STEP
+from sparsegate.kernels.quantization import FORMATS, WIDTH_STEP, Format, format_named
 from sparsegate.models import DecoderConfig
 from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.tensors import TensorSpec
+
+log = logging.getLogger(__name__)
 
 _FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 _MATRICES = ("embedding", "head", "qkv", "out", "up", "down")
 
 
-def kind_for(name: str, config: DecoderConfig, asked: str) -> str:
-    """The quantisation of the matrix `name`, in a model that is asked to be "int8" or "int4".
+def choose_format(asked: str, width: int, *, is_bulk: bool) -> Format | None:
+    """The one policy: the format of a large matrix in a model that is asked to be, say, "int4".
 
-    Routed experts are most of a model's bytes, and each sees few tokens. Every token passes through the other matrices.
+    Args:
+        is_bulk: whether it is of the routed experts or, in a model with none, of the feed-forward blocks. Those are
+            most of a model's bytes, and an expert sees few tokens. Every token passes through the other matrices.
     """
-    bulk = ".feed_forward.experts." if config.moe else ".feed_forward."
-    return asked if bulk in name else "int8"
+    bulk = format_named(asked)
+    return None if not width or width % WIDTH_STEP else bulk if is_bulk else FORMATS["int8"]
+
+
+def check_formats(formats: Iterable[Format | None]) -> None:
+    if not any(formats):
+        raise ValueError(f"No matrix of this model is a multiple of {WIDTH_STEP} wide, so none can be quantised.")
+
+
+def note_unquantized(formats: Mapping[str, Format | None]) -> None:
+    if left := [name for name, format in formats.items() if not format]:
+        note = "%d matrices, such as %s, are not a multiple of %d wide and stay unquantised."
+        log.warning(note, len(left), left[0], WIDTH_STEP)
 
 
 def is_matrix(name: str) -> bool:
@@ -51,16 +66,16 @@ class Precision:
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
 
     def __post_init__(self) -> None:
-        if self.quantize not in (None, *DTYPES):
-            raise ValueError(f"quantize={self.quantize!r} is not known; choose {' or '.join(DTYPES)}.")
+        if self.quantize not in (None, *FORMATS):
+            raise ValueError(f"quantize={self.quantize!r} is not known; choose {' or '.join(FORMATS)}.")
 
     def specs(self, config: DecoderConfig, stored: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         """What each stored weight becomes."""
         specs = {name: self._spec(name, spec, config) for name, spec in stored.items()}
-        dtypes = {spec.dtype for spec in specs.values()}
-        if self.quantize and not dtypes & BITS.keys():
-            raise ValueError(f"No matrix of this model is a multiple of {STEP} wide, so none can be quantised.")
-        if torch.float64 in dtypes and dtypes & BITS.keys():
+        formats = [spec.format for spec in specs.values()]
+        if self.quantize:
+            check_formats(formats)
+        if any(formats) and any(spec.dtype == torch.float64 for spec in specs.values()):
             raise ValueError("Quantised weights do not run in float64; choose dtype float32.")
         return specs
 
@@ -74,9 +89,9 @@ class Precision:
         if needed <= free:
             return
         way_out = "free some memory, or choose a smaller model"
-        if not any(spec.dtype in BITS for spec in stored.values()):
+        if not any(spec.format for spec in stored.values()):
             smaller = {"dtype bfloat16": replace(self, dtype=torch.bfloat16)}
-            smaller |= {f"quantize {kind}": replace(self, quantize=kind) for kind in DTYPES}
+            smaller |= {f"quantize {kind}": replace(self, quantize=kind) for kind in FORMATS if FORMATS[kind].pack}
             for option, precision in smaller.items():
                 if size(precision) <= free:
                     key, value = option.split()
@@ -87,16 +102,18 @@ class Precision:
         )
 
     def _spec(self, name: str, stored: TensorSpec, config: DecoderConfig) -> TensorSpec:
-        kind = kind_for(name, config, self.quantize) if self.quantize and is_matrix(name) else None
-        if not stored.dtype.is_floating_point:
-            if kind and stored.dtype != DTYPES[kind]:
-                raise ValueError(
-                    f"The model is quantised already, with {name} in {BITS[stored.dtype]} bits; "
-                    f"use it as it is, or make {self.quantize} from its original."
-                )
+        format, is_bulk = None, (".feed_forward.experts." if config.moe else ".feed_forward.") in name
+        if self.quantize and is_matrix(name):
+            format = choose_format(self.quantize, stored.shape[-1], is_bulk=is_bulk)
+        if format and stored.format not in (None, format):
+            raise ValueError(
+                f"The model is quantised already, with {name} in {stored.kind}; "
+                f"use it as it is, or make {self.quantize} from its original."
+            )
+        if stored.format or not stored.dtype.is_floating_point:
             return stored
-        if kind and stored.shape[-1] % STEP == 0:
-            return TensorSpec(functional.quantized_shape(stored.shape, kind), DTYPES[kind])
+        if format:
+            return TensorSpec(stored.shape, torch.float32, format)
         dtype = self.dtype or stored.dtype
         # A CPU keeps its activations in fp32, and routers are in fp32 everywhere.
         if not is_matrix(name) and (self.device.type == "cpu" or ".router." in name):

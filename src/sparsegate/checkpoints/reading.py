@@ -1,6 +1,5 @@
 """A stored model, read into our decoder."""
 
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial, reduce
 
@@ -9,18 +8,13 @@ from torch import Tensor
 
 from sparsegate import functional
 from sparsegate.checkpoints.families import UnsupportedError, family_of
-from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
+from sparsegate.checkpoints.precision import Precision, is_matrix, note_unquantized, stated_dtype
 from sparsegate.checkpoints.source import Source
-from sparsegate.kernels.quantization import BITS, DTYPES, STEP
 from sparsegate.models import Decoder, DecoderConfig, Tokenizer
 from sparsegate.models.storage import CONFIG_FILE, read_description
 from sparsegate.models.tensors import LazyTensor, TensorSpec
 from sparsegate.models.tokenizer_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from sparsegate.models.weights import check_weights, without_weights
-
-log = logging.getLogger(__name__)
-
-_KINDS = {dtype: kind for kind, dtype in DTYPES.items()}
 
 
 class Checkpoint:
@@ -54,14 +48,11 @@ class Checkpoint:
         """The decoder's weights. Call this before reading `config`, which the stored tensors may correct."""
         precision, stored = precision or Precision(), self._stored
         specs = precision.specs(self.config, {name: weight.spec for name, weight in stored.items()})
-        left = [name for name, spec in specs.items() if is_matrix(name) and spec.dtype not in BITS]
-        if precision.quantize and left:
-            log.warning(
-                "%d matrices, such as %s, are not a multiple of %d wide and stay unquantised.", len(left), left[0], STEP
-            )
+        if precision.quantize:
+            note_unquantized({name: spec.format for name, spec in specs.items() if is_matrix(name)})
         changed = {name: spec for name, spec in specs.items() if spec != stored[name].spec}
         return stored | {
-            name: stored[name].convert(spec, partial(self._convert, name, spec.dtype)) for name, spec in changed.items()
+            name: stored[name].convert(spec, partial(self._convert, name, spec)) for name, spec in changed.items()
         }
 
     def load(self, precision: Precision, *, map_experts: bool = False) -> Decoder:
@@ -89,9 +80,9 @@ class Checkpoint:
         tensors |= {name: read(name) for name in weights if name not in tensors}
         return Decoder.of_weights(self.config, tensors, tokenizer, self.name)
 
-    def _convert(self, name: str, dtype: torch.dtype, piece: Tensor) -> Tensor:
+    def _convert(self, name: str, spec: TensorSpec, piece: Tensor) -> Tensor:
         try:
-            return functional.quantize(piece, _KINDS[dtype]) if dtype in BITS else piece.to(dtype)
+            return functional.quantize(piece, spec.format.name) if spec.format else piece.to(spec.dtype)
         except ValueError as error:
             raise ValueError(f"In {name} of {self.name}, {error}") from error
 

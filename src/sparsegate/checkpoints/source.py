@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sparsegate.checkpoints.limits import read_config_file
+from sparsegate.kernels.quantization import FORMATS
 from sparsegate.models.storage import ADAPTER_FILE, CONFIG_FILE, WEIGHTS_FILE, read_json
-from sparsegate.models.tensors import LazyTensor, read_safetensors
+from sparsegate.models.tensors import LazyTensor, TensorSpec, read_safetensors
 from sparsegate.models.tokenizer_files import TOKENIZER_FILES
 
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
@@ -60,6 +63,8 @@ class Source:
             if not path.is_file():
                 raise FileNotFoundError(f"{path} is missing; give a whole checkpoint, with its weights in safetensors.")
             tensors |= read_safetensors(path)[0]
+        if self.config.get("format_version") == 1:
+            return {name: _from_version_1(tensor) for name, tensor in tensors.items()}
         return tensors
 
     def weight_files(self) -> list[str]:
@@ -73,6 +78,19 @@ class Source:
         if not isinstance(places, dict) or any(Path(str(name)).name != name for name in places.values()):
             raise ValueError(f"{index} does not map weights to files beside it; copy it again.")
         return sorted(set(places.values()))
+
+
+def _from_version_1(tensor: LazyTensor) -> LazyTensor:
+    """Version 1 told a format by its dtype, and ended each row with a spare byte for every 32 numbers of padding."""
+    shape, dtype, _ = tensor.spec
+    if dtype not in (torch.int8, torch.uint8) or not shape:
+        return tensor
+    format = FORMATS["int8" if dtype == torch.int8 else "int4"]
+    blocks, spare = divmod(shape[-1], format.block_bytes)
+    if not blocks or spare > 3:
+        return tensor  # and no model will take it
+    spec = TensorSpec((*shape[:-1], 128 * blocks - 32 * spare), torch.float32, format)
+    return LazyTensor.stored(spec, *tensor.extents)
 
 
 def _download(name: str, files: list[str], revision: str | None = None, *, quiet: bool = False) -> Path:

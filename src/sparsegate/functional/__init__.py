@@ -10,14 +10,15 @@ from sparsegate.functional.losses import (
     importance_loss,
     z_loss,
 )
-from sparsegate.functional.products import experts, grouped_linear, linear
+from sparsegate.functional.matmuls import experts, grouped_linear, linear
 from sparsegate.functional.rowwise import linear_cross_entropy, rms_norm, rotary, rotary_angles
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import choose_backend, has_fast_bfloat16
-from sparsegate.kernels.quantization import dequantize, is_quantized, quantize, quantized_shape
+from sparsegate.kernels.quantization import QuantizedTensor, dequantize, is_quantized, quantize
 
 __all__ = [
     "Activation",
+    "QuantizedTensor",
     "attention",
     "attention_page",
     "balance_loss",
@@ -36,7 +37,6 @@ __all__ = [
     "linear_cross_entropy",
     "packed_attention",
     "quantize",
-    "quantized_shape",
     "rms_norm",
     "rotary",
     "rotary_angles",

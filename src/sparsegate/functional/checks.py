@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.flow import Projection
-from sparsegate.kernels.quantization import BITS, is_quantized, shape_of
+from sparsegate.kernels.quantization import is_quantized
 from sparsegate.torch_internals import is_transformed
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_WEIGHTS = (*_FLOATS, *BITS)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -22,7 +21,7 @@ def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:
             "sparsegate's operators differentiate in reverse mode only, and not under torch.func; "
             "use backward() or torch.autograd.grad."
         )
-    device = x.device.type
+    device = "cpu" if x.is_cpu else x.device.type  # which is slow to make
     lowered = torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
     dtype = lowered if lowered and x.dtype != torch.float64 else x.dtype
     for name, weight in weights.items():
@@ -44,7 +43,7 @@ def check(
     allowed: tuple[torch.dtype, ...] = _FLOATS,
 ) -> None:
     """Require a dense tensor on x's device, of a shape in which None stands for any size."""
-    actual = shape_of(tensor) if allowed is _WEIGHTS else tensor.shape
+    actual = tensor.shape
     if actual != shape and (
         len(actual) != len(shape) or any(size is not None and size != got for size, got in zip(shape, actual))  # noqa: B905
     ):
@@ -65,8 +64,8 @@ def check_routes(x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
 
 
 def check_projection(name: str, layer: Projection, legend: str, shape: tuple[int | None, ...], x: Tensor) -> None:
-    check(name, layer.weight, legend, shape, x, _WEIGHTS)
-    experts, outputs, inputs = shape_of(layer.weight)
+    check(name, layer.weight, legend, shape, x)
+    experts, outputs, inputs = layer.weight.shape
     if experts == 0:
         raise ValueError(f"{name} holds no experts; its first dimension must be at least 1.")
     if layer.bias is not None:

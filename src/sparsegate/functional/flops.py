@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils.flop_counter import _FlopCounterMode
 
 from sparsegate.kernels.flow import Projection
-from sparsegate.kernels.quantization import shape_of
 
 _FIELDS = len(Projection._fields)
 
@@ -18,23 +17,24 @@ def _pairs(expert_ids: Tensor, layer: Projection, bound: int) -> int:
     """The pairs that have an expert, or the bound on them where the ids are fake and have no values."""
     if type(expert_ids) is not Tensor or expert_ids.is_meta:
         return bound
-    return int((expert_ids.long() < shape_of(layer.weight)[0]).sum())
+    return int((expert_ids.long() < len(layer.weight)).sum())
 
 
 def _row_flops(layer: Projection, wanted: Sequence[bool] = (True,) * _FIELDS) -> int:
     """The FLOPs of one row through the wanted matrices. A matrix's gradient costs as much as its use."""
     matrices = [each for each, want in zip(layer, wanted, strict=True) if want and each is not None and each.dim() == 3]
-    return sum(2 * outputs * inputs for _, outputs, inputs in map(shape_of, matrices))
+    return sum(2 * each.shape[1:].numel() for each in matrices)
 
 
 def _experts(x: Tensor, weights: Tensor, *arguments: Any) -> tuple[int, Projection, Projection]:
-    up, down = Projection(*arguments[:_FIELDS]), Projection(*arguments[_FIELDS : 2 * _FIELDS])
-    expert_ids, rows = arguments[2 * _FIELDS :][:2]
+    *layers, expert_ids, rows, _, up_key, down_key, _, _ = arguments
+    up, down = Projection.of_operands(layers[:_FIELDS], up_key), Projection.of_operands(layers[_FIELDS:], down_key)
     return _pairs(expert_ids, up, rows), up, down
 
 
 def _linear(x: Tensor, *arguments: Any) -> tuple[int, Projection]:
-    layer, expert_ids = Projection(*arguments[:_FIELDS]), arguments[_FIELDS]
+    *tensors, expert_ids, key, _, _ = arguments
+    layer = Projection.of_operands(tensors, key)
     return x.shape[0] if expert_ids is None else _pairs(expert_ids, layer, x.shape[0]), layer
 
 

@@ -20,7 +20,6 @@ from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import graph_runner, groups_class
 from sparsegate.kernels.flow import Projection
 from sparsegate.kernels.groups import Groups, Rows
-from sparsegate.kernels.quantization import shape_of
 
 _LIBRARY = torch.library.Library("sparsegate", "DEF")
 _FEW_TOKENS = 16
@@ -70,7 +69,7 @@ _DIFFERENTIABLE = 2 + 2 * len(Projection._fields)  # x, the routing weights and 
 _PROJECTION = "Tensor {0}, Tensor? {0}_bias, Tensor? {0}_lora_a, Tensor? {0}_lora_b"
 _EXPERTS = (
     f"Tensor x, Tensor weights, {_PROJECTION.format('up')}, {_PROJECTION.format('down')}, Tensor expert_ids, "
-    "SymInt rows, str activation, str backend, ScalarType dtype"
+    "SymInt rows, str activation, str up_key, str down_key, str backend, ScalarType dtype"
 )
 
 
@@ -82,14 +81,15 @@ def check_experts(x: Tensor, expert_ids: Tensor, weights: Tensor, up: Projection
 
 class _Experts:
     def __init__(self, *arguments: Any) -> None:
-        x, weights, *layers, self.expert_ids, self.rows, key, self.backend, self.dtype = arguments
-        up, down = Projection(*layers[: len(layers) // 2]), Projection(*layers[len(layers) // 2 :])
+        x, weights, *layers, self.expert_ids, self.rows, key, up_key, down_key, self.backend, self.dtype = arguments
+        up = Projection.of_operands(layers[: len(layers) // 2], up_key)
+        down = Projection.of_operands(layers[len(layers) // 2 :], down_key)
         activation = Activation.from_key(key)
         check_experts(x, self.expert_ids, weights, up, down)
         self.num_experts, self.width, _ = up.weight.shape
-        if self.width != activation.inputs * (hidden := shape_of(down.weight)[2]):
+        if self.width != activation.inputs * (hidden := down.weight.shape[2]):
             raise ValueError(
-                f"up has shape {list(shape_of(up.weight))} and down {list(shape_of(down.weight))}, so F = "
+                f"up has shape {list(up.weight.shape)} and down {list(down.weight.shape)}, so F = "
                 f"{hidden}; with {'a' if activation.gated else 'no'} gate in the activation, "
                 f"up must be [E, {'2F' if activation.gated else 'F'}, D]."
             )
@@ -134,9 +134,8 @@ experts_backward = _register(
 
 
 def _save_experts(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, rows, activation, backend, dtype = inputs
-    ctx.save_for_backward(output[1], *tensors)
-    ctx.settings = rows, activation, backend, dtype
+    ctx.save_for_backward(output[1], *inputs[: _DIFFERENTIABLE + 1])
+    ctx.settings = inputs[_DIFFERENTIABLE + 1 :]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -151,13 +150,13 @@ def _differentiate_experts(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
 # One linear layer per expert, each row to one expert. With no ids, one expert takes every row.
 
 _LINEAR_DIFFERENTIABLE = 1 + len(Projection._fields)
-_LINEAR = f"Tensor x, {_PROJECTION.format('weight')}, Tensor? expert_ids, str backend, ScalarType dtype"
+_LINEAR = f"Tensor x, {_PROJECTION.format('weight')}, Tensor? expert_ids, str key, str backend, ScalarType dtype"
 
 
 class _Linear:
     def __init__(self, x: Tensor, *arguments: Any) -> None:
-        *layer, self.expert_ids, self.backend, self.dtype = arguments
-        self.x, self.layer = x, Projection(*layer)
+        *layer, self.expert_ids, key, self.backend, self.dtype = arguments
+        self.x, self.layer = x, Projection.of_operands(layer, key)
         self.routed = self.expert_ids is not None
         check("x", x, "[T, D]", (None, None), x)
         check_projection("weight", self.layer, "[E, N, D]", (None if self.routed else 1, None, x.shape[1]), x)
@@ -168,7 +167,7 @@ class _Linear:
     def groups(self) -> Groups:
         if self.routed:
             return _sort(self.expert_ids, len(self.layer.weight), len(self.x), self.backend, self.dtype)
-        return groups_class(self.backend, self.x.device, self.dtype, len(self.x)).dense(self.x, self.dtype)
+        return groups_class(self.backend, self.x.device, self.dtype, self.shape[0]).dense(self.x, self.dtype)
 
     def to_tokens(self, groups: Groups, rows: Tensor) -> Tensor:
         return groups.combine(rows, None, rows.dtype) if self.routed else rows
@@ -207,9 +206,8 @@ linear_backward = _register(
 
 
 def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, backend, dtype = inputs
-    ctx.save_for_backward(*tensors)
-    ctx.settings = backend, dtype
+    ctx.save_for_backward(*inputs[: _LINEAR_DIFFERENTIABLE + 1])
+    ctx.settings = inputs[_LINEAR_DIFFERENTIABLE + 1 :]
 
 
 def _differentiate_linear(ctx: Any, grad: Tensor) -> Gradients:

@@ -9,7 +9,7 @@ from torch.autograd.function import Function
 
 from sparsegate.functional.derivatives import Gradients, first_derivative
 from sparsegate.functional.fusion import can_fuse, is_capturing, kernels
-from sparsegate.functional.products import linear
+from sparsegate.functional.matmuls import linear
 
 IGNORED = -100
 

@@ -19,14 +19,15 @@ from transformers.utils import cached_file
 
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import Adapter
-from sparsegate.hf.introspection import find_blocks
 from sparsegate.hf.language_model import CausalLM
 from sparsegate.hf.lora import apply_adapter, read_lora_config
 from sparsegate.hf.meta_model import on_meta_device
-from sparsegate.hf.quantization import check_quantizable, quantize_experts
+from sparsegate.hf.quantization import Formats, choose_formats, quantize_model
 from sparsegate.hf.saving import Origin, multimodal_class
+from sparsegate.kernels.quantization import is_quantized
 from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.storage import read_json
+from sparsegate.models.tensors import TensorSpec
 from sparsegate.models.tokenizer import Tokenizer
 from sparsegate.models.tokenizer_files import GENERATION_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 
@@ -46,7 +47,7 @@ def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | N
     Args:
         source: a folder or a hub id.
         dtype: the default is the checkpoint's.
-        quantize: "int8" or "int4", for the routed experts.
+        quantize: "int8" or "int4", as for our own decoder.
     """
     # An adapter records its base by this name, and must find it from any directory.
     stored = Source(str(Path(source).resolve() if Path(source).is_dir() else source))
@@ -94,7 +95,7 @@ def _small_files(source: str) -> Iterator[str]:
 
 def _model(source: str, revision: str | None, dtype: torch.dtype | None, quantize: str | None, *, whole: bool) -> Any:
     """With `whole`, a multimodal model keeps its other parts and its names, where transformers would drop them."""
-    # Experts that are to be quantised need not be widened first.
+    # Weights that are to be quantised need not be widened first.
     widen_later = quantize is not None and dtype == torch.float32
     first = None if widen_later else dtype
     with _small_files(source) as small:
@@ -105,9 +106,8 @@ def _model(source: str, revision: str | None, dtype: torch.dtype | None, quantiz
     auto = multimodal_class(config) if whole else AutoModelForCausalLM
     with on_meta_device():
         meta_model = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
-    if quantize is not None:
-        check_quantizable(meta_model, quantize)
-    _check_memory(source, meta_model, config, first, widen_later=widen_later)
+    formats = choose_formats(meta_model, quantize) if quantize else {}
+    _check_memory(source, meta_model, config, first, formats if widen_later else {})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Initializing zero-element")  # a Qwen2-MoE without a shared expert
         model, report = auto.from_pretrained(
@@ -132,22 +132,25 @@ def _model(source: str, revision: str | None, dtype: torch.dtype | None, quantiz
             f"{source} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}; "
             "give a whole checkpoint of a causal language model."
         )
-    if quantize is not None:
-        quantize_experts(model, quantize)
+    if formats:
+        quantize_model(model, formats)
     for tensor in (*model.parameters(), *model.buffers()):
-        if not tensor.untyped_storage().resizable():  # it is mapped, and writing to its file would change it
+        # What cannot be resized is mapped, and writing to its file would change it.
+        if not (is_quantized(tensor) or tensor.untyped_storage().resizable()):
             tensor.data = tensor.data.clone()
     return model.float() if widen_later else model
 
 
-def _check_memory(source: str, meta_model: Any, config: Any, dtype: torch.dtype | None, *, widen_later: bool) -> None:
+def _check_memory(source: str, meta_model: Any, config: Any, dtype: torch.dtype | None, formats: Formats) -> None:
+    """With `formats`, all that they leave is widened to fp32 afterwards."""
     count = meta_model.num_parameters()
     needed = count * (dtype or config.dtype or torch.bfloat16).itemsize
     if _stays_packed(config):
         needed = count // 2  # at the least
-    if widen_later:
-        experts = sum(weight.numel() for block in find_blocks(meta_model) for weight in block.experts.parameters())
-        needed = max(needed, 4 * (count - experts) + experts // 2)
+    if formats:
+        weights = meta_model.named_parameters()
+        specs = (TensorSpec(each.shape, torch.float32, formats.get(name)) for name, each in weights)
+        needed = max(needed, sum(spec.nbytes for spec in specs))
     if needed > (free := free_memory(torch.device("cpu"))):
         raise MemoryError(
             f"{source} needs {gibibytes(needed)} to load in transformers, and {gibibytes(free)} is free; choose a "

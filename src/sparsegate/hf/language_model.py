@@ -20,7 +20,7 @@ from sparsegate.hf.hooks import layers_of
 from sparsegate.hf.linears import can_fuse_loss, fused_loss, use_fast_linears
 from sparsegate.hf.lora import add_lora, lora_config, merged
 from sparsegate.hf.meta_model import max_length_of, on_meta_device
-from sparsegate.hf.quantization import has_quantized_experts
+from sparsegate.hf.quantization import is_quantized
 from sparsegate.hf.saving import Origin, write_adapter, write_checkpoint
 from sparsegate.models.generation import generate
 from sparsegate.models.interface import IGNORE
@@ -114,7 +114,7 @@ class CausalLM(nn.Module):
         if lora is not None and "experts" in freeze:
             raise ValueError("LoRA trains only the experts, so freezing them leaves nothing; choose one of the two.")
         if lora is None:
-            if has_quantized_experts(self.model) or getattr(self._core, "is_quantized", False):
+            if is_quantized(self.model) or getattr(self._core, "is_quantized", False):
                 raise ValueError("The model's weights are quantised, so only adapters can train on it; give a rank.")
             if self.lora_rank is not None:
                 self.model = merged(self.model)
@@ -162,7 +162,7 @@ class CausalLM(nn.Module):
     def _check_savable(self) -> None:
         if isinstance(self.model, PeftModel) or getattr(self.model, "is_quantized", False):
             return
-        if has_quantized_experts(self.model):
+        if is_quantized(self.model):
             self.model.save_pretrained()  # which refuses, and says why
         with on_meta_device():
             described = type(self._core)(copy.deepcopy(self._core.config))

@@ -14,6 +14,7 @@ from sparsegate.models.interface import IGNORE
 
 # With any of these, the caller wants more of the model's own forward pass than the cross-entropy.
 _BEYOND_THE_LOSS = ("output_router_logits", "logits_to_keep")
+_READABLE = (nn.Parameter, functional.QuantizedTensor)
 
 
 class Linear(nn.Linear):
@@ -23,7 +24,7 @@ class Linear(nn.Linear):
     """Set on an output head whose model only multiplies its output by this, and takes the plain cross-entropy."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if type(self.weight) is not nn.Parameter:  # quantised or sharded: the subclass has matmuls of its own
+        if type(self.weight) not in _READABLE:  # sharded, or another library's: the subclass has matmuls of its own
             return super().forward(input)
         return functional.linear(input, self.weight, self.bias)
 
@@ -50,7 +51,7 @@ def use_fast_linears(model: nn.Module, *, loss: bool = True) -> None:
 def can_fuse_loss(core: Any) -> bool:
     """Whether `fused_loss` applies. An adapter put on the head since `use_fast_linears` ends that."""
     head = core.get_output_embeddings()
-    return type(head) is Linear and head.logit_scale is not None and type(head.weight) is nn.Parameter
+    return type(head) is Linear and head.logit_scale is not None and type(head.weight) in _READABLE
 
 
 def fused_loss(core: Any, hidden: Tensor, targets: Tensor) -> Tensor:

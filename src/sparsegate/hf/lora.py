@@ -19,7 +19,7 @@ from sparsegate.checkpoints.adapters import KEY_PREFIX, Adapter
 from sparsegate.hf.backend import NAME, use_backend
 from sparsegate.hf.introspection import find_blocks, is_experts
 from sparsegate.hf.linears import use_fast_linears
-from sparsegate.hf.quantization import has_quantized_experts, unquantized_shapes
+from sparsegate.hf.quantization import is_quantized
 
 _KEYWORDS = {"gate_up_proj": "up_lora", "up_proj": "up_lora", "down_proj": "down_lora"}
 # These subtract from the base what depends on data or on chance. PEFT repeats "pissa" and "olora" as it loads.
@@ -44,8 +44,7 @@ def add_lora(model: nn.Module, rank: int = 8, alpha: float | None = None, **opti
     }
     options = {"target_modules": [], "target_parameters": sorted(targets), **options}
     config = lora_config(model, rank, alpha, **options)
-    with unquantized_shapes(model):
-        adapted = fuse_lora(get_peft_model(model, config))
+    adapted = fuse_lora(get_peft_model(model, config))
     use_fast_linears(adapted, loss=False)  # with the experts frozen, the dense layers would take most of a step
     return adapted
 
@@ -85,17 +84,16 @@ def apply_adapter(model: Any, adapter: Adapter, *, trainable: bool = False) -> P
     _fit_vocabulary(model, adapter)
     config.inference_mode = not trainable
     misfit = f"{adapter.name} does not fit this model; load it on its own base."
-    with unquantized_shapes(model):
-        adapted = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config)
-        try:
-            report = adapted.load_adapter(
-                str(adapter.folder),
-                adapted.active_adapter,
-                is_trainable=trainable,
-                strict_adapter_check="ignore",
-            )
-        except (RuntimeError, KeyError) as error:
-            raise ValueError(f"{misfit} {' '.join(str(error).split()):.300}") from None
+    adapted = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config)
+    try:
+        report = adapted.load_adapter(
+            str(adapter.folder),
+            adapted.active_adapter,
+            is_trainable=trainable,
+            strict_adapter_check="ignore",
+        )
+    except (RuntimeError, KeyError) as error:
+        raise ValueError(f"{misfit} {' '.join(str(error).split()):.300}") from None
     if report.missing_keys:
         raise ValueError(f"{misfit} It lacks {report.missing_keys[0]}.")
     if unused := [key for key in report.unexpected_keys if not any(part in key for part in _SECOND_COPIES)]:
@@ -164,7 +162,7 @@ class ParamWrapper(layer.ParamWrapper):  # type: ignore[misc]
         return self.base_layer(x, *args, **kwargs, **{_KEYWORDS[self.parameter_name]: factors})
 
     def merge(self, *args: Any, **kwargs: Any) -> None:
-        if has_quantized_experts(self):
+        if is_quantized(self):
             raise ValueError("An adapter cannot merge into quantised experts; load it on the unquantised model first.")
         super().merge(*args, **kwargs)
 

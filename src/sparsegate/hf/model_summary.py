@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from transformers.models.auto import modeling_auto
 
 from sparsegate.hf.introspection import find_blocks, is_experts
 from sparsegate.hf.meta_model import EXPERT_COUNTS, config_of, groups_of, on_meta_device, options_of
+from sparsegate.hf.quantization import choose_formats
+from sparsegate.kernels.quantization import FORMATS, Format
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +68,7 @@ class Entry(NamedTuple):
         tensor: on the meta device, in a bf16 model. Experts behind the interface are [E, outputs, inputs].
         uses: how often a token meets it. 0 for a table that is only looked up, and outside the language model.
         routes: set for routed experts.
-        quantizable: whether `quantize_experts` takes it, given a suitable width.
+        formats: what `load` makes of it, for each `quantize` that the model takes.
     """
 
     name: str
@@ -73,7 +76,7 @@ class Entry(NamedTuple):
     is_parameter: bool
     uses: int
     routes: Routes | None
-    quantizable: bool
+    formats: dict[str, Format | None]
 
 
 class ModelSummary(NamedTuple):
@@ -200,6 +203,9 @@ def _routes(model: Any, config: Any, stated: Mapping[str, Any]) -> dict[str, Rou
 def _entries(model: Any, routes: Mapping[str, Routes], calls: Mapping[nn.Module, int]) -> Iterator[Entry]:
     head, seen = model.get_output_embeddings(), set()
     language = set(model.modules() if model.config.is_encoder_decoder else model.get_decoder().modules()) | {head}
+    formats = {}
+    with suppress(ValueError):  # it cannot be quantised
+        formats = {kind: choose_formats(model, kind) for kind in FORMATS}
     for name, tensor in model.state_dict(keep_vars=True).items():
         # transformers unties these along with the head, but a checkpoint holds `shared` alone.
         if id(tensor) in seen or (hasattr(model, "shared") and name.endswith("coder.embed_tokens.weight")):
@@ -210,12 +216,12 @@ def _entries(model: Any, routes: Mapping[str, Routes], calls: Mapping[nn.Module,
         uses = (calls[owner] or 1) if owner in language and not isinstance(owner, nn.Embedding) else 0
         parents = [".".join(path[:end]) for end in range(len(path))]
         routed = next((routes[parent] for parent in parents if parent in routes), None)
-        is_parameter, quantizable = isinstance(tensor, nn.Parameter), is_experts(owner) and tensor.ndim == 3
-        if quantizable and owner.is_transposed:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if is_experts(owner) and tensor.ndim == 3 and owner.is_transposed:
             tensor = tensor.mT
         if model.config.is_encoder_decoder and (routed or "router" in path):  # built with one expert
             tensor = tensor.expand(next(iter(routes.values())).experts, *tensor.shape)
-        yield Entry(name, tensor, is_parameter, uses, routed, quantizable)
+        yield Entry(name, tensor, is_parameter, uses, routed, {kind: each.get(name) for kind, each in formats.items()})
 
 
 def _trace(model: Any, routes: Mapping[str, Routes]) -> tuple[Counter[nn.Module], Any, Any]:

@@ -1,21 +1,54 @@
-"""A transformers model's experts in 8 or 4 bits."""
+"""Quantising a transformers model in place, by the policy of our own decoder."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
 from sparsegate import functional
+from sparsegate.checkpoints.precision import check_formats, choose_format, note_unquantized
 from sparsegate.hf.backend import use_backend
-from sparsegate.hf.introspection import find_blocks, is_experts, pretrained
-from sparsegate.kernels.quantization import STEP, shape_of
+from sparsegate.hf.introspection import is_experts, pretrained
+from sparsegate.hf.linears import Linear
+from sparsegate.kernels.quantization import Format
 
-log = logging.getLogger(__name__)
+Formats = dict[str, Format | None]
+"""By the name of each large matrix. One whose width no format takes has None."""
 
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
+_FEED_FORWARD = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
+
+
+def choose_formats(model: nn.Module, kind: str, *, experts_only: bool = False) -> Formats:
+    """Apply the policy to the experts, the embedding and each linear layer but a router. It reads no numbers."""
+    is_sparse = any(map(is_experts, model.modules()))
+    if not is_sparse and (experts_only or not _has_plain_feed_forward(model)):
+        raise ValueError(
+            f"{type(model).__name__} has no experts behind transformers' experts interface"
+            f"{'' if experts_only else ', nor feed-forward blocks of linear layers'}; use it without quantising it."
+        )
+    formats, embedding = {}, pretrained(model).get_input_embeddings()
+    for path, module in model.named_modules():
+        parts = path.split(".")
+        if is_experts(module):
+            for name in filter(lambda name: hasattr(module, name), _PROJECTIONS):
+                width = getattr(module, name).shape[-2 if module.is_transposed else -1]
+                formats[f"{path}.{name}"] = choose_format(kind, width, is_bulk=True)
+        elif experts_only or any(part.endswith("gate") or "router" in part for part in parts):
+            continue
+        elif type(module) in (nn.Linear, Linear) or module is embedding:
+            is_bulk = not is_sparse and not _FEED_FORWARD.isdisjoint(parts)
+            formats[f"{path}.weight"] = choose_format(kind, module.weight.shape[-1], is_bulk=is_bulk)
+    if any(functional.is_quantized(each) or each.itemsize == 1 for each in map(model.get_parameter, formats)):
+        raise ValueError("The model is quantised already; use it as it is.")
+    check_formats(formats.values())
+    return formats
+
+
+def _has_plain_feed_forward(model: nn.Module) -> bool:
+    """Whether a model's bulk is in linear layers, and not in experts or other modules of its own."""
+    linears = [path.split(".") for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    has_own_experts = any("expert" in name or "moe" in name for name in model.state_dict())
+    return not has_own_experts and not all(map(_FEED_FORWARD.isdisjoint, linears))
 
 
 def quantize_experts(model: nn.Module, kind: str) -> None:
@@ -23,69 +56,36 @@ def quantize_experts(model: nn.Module, kind: str) -> None:
 
     Adapters may be added before or after. The model can then save those alone.
     """
-    check_quantizable(model, kind)
+    quantize_model(model, choose_formats(model, kind, experts_only=True))
+
+
+def quantize_model(model: nn.Module, formats: Formats) -> None:
+    """Freeze the matrices that `choose_formats` named, and put them on our kernels."""
+    note_unquantized(formats)
     use_backend(model)
     pretrained(model).save_pretrained = _refuse_saving
-    for block in find_blocks(model):
-        experts = block.experts
-        stacks = dict(_stacks(experts))
-        for name, stack in stacks.items():
-            if stack.shape[-1] % STEP:
-                log.warning("An expert's %s is %d wide, so it stays unquantised.", name, stack.shape[-1])
-            else:
-                stacks[name] = torch.stack([functional.quantize(expert, kind) for expert in stack])
-        for name, stack in stacks.items():
-            setattr(experts, name, nn.Parameter(stack, requires_grad=False))
-        experts.is_transposed = False
-
-
-def check_quantizable(model: nn.Module, kind: str) -> None:
-    """Refuse a model on which `quantize_experts` would do nothing or harm. It may be on the meta device."""
-    functional.quantized_shape((STEP,), kind)
-    if not any(map(is_experts, model.modules())):
-        raise ValueError(
-            f"In transformers only experts are quantised, and {type(model).__name__} has none behind the experts "
-            "interface; load it without quantize."
-        )
-    stacks = [stack for block in find_blocks(model) for _, stack in _stacks(block.experts)]
-    if any(stack.itemsize == 1 for stack in stacks):
-        raise ValueError("The model's experts are quantised already; use them as they are.")
-    if all(stack.shape[-1] % STEP for stack in stacks):
-        raise ValueError(f"No expert of this model is a multiple of {STEP} wide, so none can be quantised.")
-
-
-def has_quantized_experts(model: nn.Module) -> bool:
-    return any(True for _ in _quantized(model))
-
-
-@contextmanager
-def unquantized_shapes(model: nn.Module) -> Iterator[None]:
-    """Show PEFT, which sizes an adapter by its weight, stand-ins of the experts' true shapes that take no memory."""
-    hidden = list(_quantized(model))
-    for experts, name, stack in hidden:
-        stand_in = torch.zeros((), device=stack.device).expand(shape_of(stack))
-        setattr(experts, name, nn.Parameter(stand_in, requires_grad=False))
-    try:
-        yield
-    finally:
-        for experts, name, stack in hidden:
-            setattr(experts, name, stack)
-
-
-def _stacks(experts: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each projection as [E, outputs, inputs]."""
-    for name, stack in experts.named_parameters(recurse=False):
-        if name in _PROJECTIONS:
-            yield name, stack.mT if experts.is_transposed else stack
-
-
-def _quantized(model: nn.Module) -> Iterator[tuple[Any, str, torch.Tensor]]:
+    made: dict[int, nn.Parameter] = {}  # so that tied weights stay tied
+    originals = {name: id(model.get_parameter(name)) for name in formats}
+    for name, format in formats.items():
+        path, _, attribute = name.rpartition(".")
+        owner, weight = model.get_submodule(path), model.get_parameter(name).detach()
+        if originals[name] not in made:
+            weight = weight.mT if is_experts(owner) and owner.is_transposed else weight
+            weight = functional.quantize(weight, format.name).to(weight.dtype) if format else weight
+            made[originals[name]] = nn.Parameter(weight, requires_grad=False)
+        setattr(owner, attribute, made[originals[name]])
+        if type(owner) is nn.Linear:
+            owner.__class__ = Linear
     for experts in filter(is_experts, model.modules()):
-        yield from ((experts, name, stack) for name, stack in _stacks(experts) if functional.is_quantized(stack))
+        experts.is_transposed = False  # type: ignore[assignment]
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(map(functional.is_quantized, model.parameters()))
 
 
 def _refuse_saving(*_: Any, **__: Any) -> NoReturn:
     raise ValueError(
-        "transformers could not read quantised experts back; save the adapters alone, or store the model with "
+        "transformers could not read our quantised weights back; save the adapters alone, or store the model with "
         "`sparsegate quantize`."
     )

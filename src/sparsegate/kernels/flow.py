@@ -1,13 +1,13 @@
 """The data flow of the experts, forward and backward, in terms of any backend's steps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.groups import Groups, Rows, Term
-from sparsegate.kernels.quantization import is_quantized
+from sparsegate.kernels.quantization import QuantizedTensor, is_quantized
 
 
 class Projection(NamedTuple):
@@ -18,6 +18,11 @@ class Projection(NamedTuple):
     lora_a: Tensor | None = None  # [E, rank, M]
     lora_b: Tensor | None = None  # [E, N, rank]
 
+    @classmethod
+    def of_operands(cls, tensors: Sequence[Any], key: str) -> "Projection":
+        """From an operator's arguments, in which a quantised weight is its blocks and its key."""
+        return cls(QuantizedTensor.from_key(tensors[0], key), *tensors[1:]) if key else cls(*tensors)
+
     def terms(self, groups: Groups, rows: Rows) -> list[Term]:
         """The terms whose sum is the layer's output, less the bias."""
         weight = groups.decode(self.weight) if is_quantized(self.weight) and not groups.reads_codes else self.weight
@@ -26,7 +31,7 @@ class Projection(NamedTuple):
         return [(rows, weight), (_thin(groups, rows, self.lora_a), self.lora_b)]
 
     def transposed(self, groups: Groups) -> "Projection":
-        """The map from the output's gradient to the input's. Codes serve a sum along their rows only."""
+        """The map from the output's gradient to the input's. Quantised weights serve a sum along rows only."""
         weight = groups.decode(self.weight) if is_quantized(self.weight) else self.weight
         if self.lora_a is None or self.lora_b is None:
             return Projection(weight.mT)

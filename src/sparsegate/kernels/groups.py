@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
-from sparsegate.kernels.quantization import dequantize
+from sparsegate.kernels.quantization import QuantizedTensor, dequantize
 
 
 class Rows(NamedTuple):
@@ -87,7 +87,7 @@ class Groups(ABC):
         """The precision of the rows that `combine` sums. On a GPU, writing them wide would cost too much traffic."""
         return self.sum_dtype
 
-    def decode(self, stack: Tensor) -> Tensor:
+    def decode(self, stack: QuantizedTensor) -> Tensor:
         """A quantised stack, as floats."""
         return dequantize(stack)
 

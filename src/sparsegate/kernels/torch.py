@@ -83,7 +83,8 @@ class TorchGroups(_Unfused):
         return out.to(dtype)
 
     def _matrix(self, stack: Tensor, expert: int) -> Tensor:
-        return (dequantize(stack[expert]) if is_quantized(stack) else stack[expert]).to(self.dtype)
+        matrix = dequantize(stack.with_blocks(stack.blocks[expert])) if is_quantized(stack) else stack[expert]
+        return matrix.to(self.dtype)
 
     def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
         lefts, rights = self._gather(left), self._gather(right)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from sparsegate import functional
 from sparsegate.functional.elementwise import multiply
-from sparsegate.kernels.quantization import shape_of
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.initialization import initialize_experts
 from sparsegate.layers.shards import local
@@ -54,7 +53,7 @@ class Experts(nn.Module):
         return nn.functional.dropout(hidden, self.config.expert_dropout, self.training)
 
     def extra_repr(self) -> str:
-        count, d_model, width = shape_of(self.down)
+        count, d_model, width = self.down.shape
         return f"{count} x ({d_model} -> {width} -> {d_model}), {self.config.activation}"
 
 
@@ -91,8 +90,7 @@ def with_update(weight: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 def _factors(weight: Tensor, rank: int) -> tuple[nn.Parameter, nn.Parameter]:
-    count, outputs, inputs = shape_of(weight)
-    dtype = weight.dtype if weight.is_floating_point() else torch.float32
-    first = weight.new_empty(count, rank, inputs, dtype=dtype)
+    count, outputs, inputs = weight.shape
+    first = torch.empty(count, rank, inputs, dtype=weight.dtype, device=weight.device)
     nn.init.uniform_(first, -1 / math.sqrt(inputs), 1 / math.sqrt(inputs))
-    return nn.Parameter(first), nn.Parameter(weight.new_zeros(count, outputs, rank, dtype=dtype))
+    return nn.Parameter(first), nn.Parameter(first.new_zeros(count, outputs, rank))

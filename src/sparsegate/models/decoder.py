@@ -140,8 +140,8 @@ class Decoder(nn.Module):
     def state_specs(self) -> list[StateSpec]:
         """What each layer keeps of a sequence, on the model's device and under the present autocast."""
         weight, device = self.embedding, self.embedding.device
-        narrow = not weight.is_floating_point() or weight.itemsize < 4
-        dtype = torch.float32 if not weight.is_floating_point() or (narrow and weight.is_cpu) else weight.dtype
+        narrow = functional.is_quantized(weight) or weight.itemsize < 4
+        dtype = torch.float32 if functional.is_quantized(weight) or (narrow and weight.is_cpu) else weight.dtype
         if torch.is_autocast_enabled(device.type) and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(device.type)
         return [block.mixer.state_spec(dtype, device, narrow) for block in self.blocks]  # type: ignore[union-attr, operator]

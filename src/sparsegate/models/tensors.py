@@ -14,9 +14,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter
 from safetensors import safe_open
 from torch import Tensor
 
+from sparsegate.kernels.quantization import Format, QuantizedTensor, format_named, is_quantized, stored
+from sparsegate.layers.shards import local
+from sparsegate.machine.threads import share_cores
 from sparsegate.models.storage import reading
 
 OnProgress = Callable[[int, int], None]
@@ -37,26 +41,46 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_QUANTIZED = "quantized"  # the key of a file's metadata that has the format and shape of each quantised tensor
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 
 class TensorSpec(NamedTuple):
-    """A tensor without its numbers."""
+    """A tensor without its numbers. A quantised one has a format, and the shape and dtype of what it stands for."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    format: Format | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
-        return cls(tuple(tensor.shape), tensor.dtype)
+        return cls(tuple(tensor.shape), tensor.dtype, part.format if is_quantized(part := local(tensor)) else None)
+
+    @property
+    def kind(self) -> str:
+        return self.format.name if self.format else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def plain(self) -> "TensorSpec":
+        """That of the plain tensor that holds it."""
+        if not self.format:
+            return self
+        return TensorSpec((*self.shape[:-1], self.format.row_bytes(self.shape[-1])), torch.uint8)
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.plain.shape) * self.plain.dtype.itemsize
 
     def meta(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def over(self, data: Tensor) -> Tensor:
+        """The tensor as a view of its bytes. Quantised rows may have spare ones between them."""
+        if not self.format:
+            return data.view(self.dtype).view(self.shape)
+        blocks = data.view(*self.shape[:-1], -1)[..., : self.plain.shape[-1]]
+        return QuantizedTensor(blocks, self.format, self.shape[-1])
 
 
 class WeightsFile:
@@ -149,11 +173,11 @@ class LazyTensor:
         for piece in self.pieces():
             if whole is None and piece.numel() == math.prod(self.spec.shape):
                 return piece.reshape(self.spec.shape)
-            whole = _allocate(self.spec) if whole is None else whole
-            whole.view(-1)[start : start + piece.numel()] = piece.flatten()
-            start += piece.numel()
+            whole = _allocate(self.spec.nbytes) if whole is None else whole
+            whole[start : start + piece.nbytes] = _bytes_of(piece)
+            start += piece.nbytes
         assert whole is not None
-        return whole
+        return self.spec.over(whole)
 
     def map(self) -> Tensor:
         """The tensor over its file's own pages where it can be, for a caller that copies a part and drops the rest."""
@@ -161,29 +185,39 @@ class LazyTensor:
             return self.read()
         file, offset, nbytes = self.extents[0]
         pages = memoryview(file.mapping)[offset : offset + nbytes]
-        return torch.frombuffer(pages, dtype=self.spec.dtype).view(self.spec.shape)
+        return self.spec.over(torch.frombuffer(pages, dtype=torch.uint8))
 
 
-def _allocate(spec: TensorSpec) -> Tensor:
+def _allocate(nbytes: int) -> Tensor:
     """Faulting in small pages takes longer than reading the file into them."""
-    if spec.nbytes < _HUGE_PAGE:
-        return torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
-    pages = mmap.mmap(-1, spec.nbytes, access=mmap.ACCESS_COPY)
+    if nbytes < _HUGE_PAGE:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # not every system has them
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=spec.dtype).view(spec.shape)
+    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-def _read(spec: TensorSpec, extents: Iterable[Extent]) -> Tensor:
-    rest = _bytes_of(tensor := _allocate(spec))
+def _read(spec: TensorSpec, extents: Sequence[Extent]) -> Tensor:
+    data = _allocate(sum(extent.nbytes for extent in extents))
+    rest = data.numpy().data
     for file, offset, nbytes in extents:
         file.read_into(rest[:nbytes], offset)
         rest = rest[nbytes:]
-    return tensor
+    return spec.over(data)
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+def _bytes_of(tensor: Tensor) -> Tensor:
+    flat = stored(tensor).detach().cpu().contiguous().view(-1)
+    return flat.view(torch.uint8) if flat.numel() else torch.empty(0, dtype=torch.uint8)
+
+
+class _Entry(BaseModel):
+    format: str
+    shape: tuple[PositiveInt, ...] = Field(min_length=1)
+
+
+_ENTRIES = TypeAdapter(dict[str, _Entry])
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
@@ -201,6 +235,12 @@ def read_safetensors(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]
         spec = TensorSpec(shape, _DTYPES[code])
         offset -= spec.nbytes
         tensors[name] = LazyTensor.stored(spec, Extent(file, offset, spec.nbytes))
+    with reading(path):
+        for name, entry in _ENTRIES.validate_json(metadata.get(_QUANTIZED, "{}")).items():
+            spec = TensorSpec(entry.shape, torch.float32, format_named(entry.format))
+            if name not in tensors or tensors[name].spec != spec.plain:
+                raise ValueError(f"its {name} is not the {spec.kind} tensor of shape {list(spec.shape)} that it states")
+            tensors[name] = LazyTensor.stored(spec, *tensors[name].extents)
     return dict(sorted(tensors.items())), metadata
 
 
@@ -211,11 +251,14 @@ def write_safetensors(
     on_progress: OnProgress = lambda done, total: None,
 ) -> None:
     """Write a file a piece at a time. The library would need all the tensors at once."""
-    names = sorted(tensors, key=lambda name: -tensors[name].spec.dtype.itemsize)  # keeps each tensor aligned
+    names = sorted(tensors, key=lambda name: -tensors[name].spec.plain.dtype.itemsize)  # keeps each tensor aligned
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    specs = {name: each.spec for name, each in tensors.items()}
+    if entries := {name: {"format": spec.kind, "shape": spec.shape} for name, spec in specs.items() if spec.format}:
+        header["__metadata__"][_QUANTIZED] = json.dumps(entries)
     done, total = 0, 0
     for name in names:
-        spec = tensors[name].spec
+        spec = specs[name].plain
         header[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": [total, total + spec.nbytes]}
         total += spec.nbytes
     text = json.dumps(header).encode()
@@ -224,6 +267,7 @@ def write_safetensors(
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             for piece in tensors[name].pieces():
-                done += file.write(_bytes_of(piece.detach().cpu()))
+                done += file.write(_bytes_of(piece).numpy().data)
                 on_progress(done, total)
+                share_cores()
     assert done == total

@@ -12,7 +12,6 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from sparsegate import functional
-from sparsegate.kernels.quantization import DTYPES, STEP
 from sparsegate.layers import MoE
 from sparsegate.layers.experts import FACTORS, LoraExperts
 
@@ -114,7 +113,4 @@ def _parts(module: nn.Module) -> dict[str, Any]:
 
 
 def _fits(weight: Tensor, wanted: Tensor) -> bool:
-    for kind, dtype in DTYPES.items():
-        if weight.dtype == dtype and wanted.ndim > 1 and wanted.shape[-1] % STEP == 0:
-            return weight.shape == functional.quantized_shape(wanted.shape, kind)
     return weight.shape == wanted.shape and weight.is_floating_point() == wanted.is_floating_point()

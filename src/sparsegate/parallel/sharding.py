@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sparsegate.kernels.quantization import stored
 from sparsegate.layers import MoE
 from sparsegate.layers.shards import chunk, is_sharded, local
 from sparsegate.parallel.dispatcher import TokenDispatcher, Traffic
@@ -80,9 +81,9 @@ def shard(
         place(module, device, dtype)
         for tensor in own_tensors(module):
             if not is_sharded(tensor):
-                dist.broadcast(tensor.detach(), group=group, group_src=0)
+                dist.broadcast(stored(tensor.detach()), group=group, group_src=0)
             elif tensor in experts and mesh.ndim > 1:
-                dist.broadcast(local(tensor.detach()), group=mesh.get_group(0), group_src=0)
+                dist.broadcast(stored(local(tensor.detach())), group=mesh.get_group(0), group_src=0)
         if fsdp and module in units and type(module).forward is not nn.Module.forward:
             _fully_shard(module, everyone, experts, fsdp_options)
 
@@ -139,9 +140,8 @@ def _cut_experts(layer: MoE, mesh: DeviceMesh, cut: WeakIdKeyDictionary) -> set[
     for name, whole in list(layer.experts.named_parameters()):
         if not (is_sharded(whole) or whole in cut):
             view = chunk(whole.detach(), 0, mesh.get_local_rank(last), mesh.size(last))
-            part = torch.empty(view.shape, dtype=view.dtype, device=mesh.device_type)
-            if not whole.is_meta:
-                part.copy_(view)
+            device = mesh.device_type
+            part = torch.empty_like(view, device=device) if whole.is_meta else view.to(device, copy=True).contiguous()
             spread = DTensor.from_local(part, mesh, [*[Replicate()] * last, Shard(0)])
             cut[whole] = nn.Parameter(spread, whole.requires_grad)
         setattr(layer.experts, name, cut.get(whole, whole))

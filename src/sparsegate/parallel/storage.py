@@ -12,6 +12,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 from torch import Tensor
 
+from sparsegate.kernels.quantization import stored
 from sparsegate.layers.shards import chunk, cuts, local
 
 _FILE_BYTES = 1 << 28  # the writer builds each file in memory
@@ -50,17 +51,19 @@ def load_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def pieces_for_main(tensor: Any) -> Iterator[Tensor]:
     """Yield consecutive flat pieces of a tensor on rank 0. The others must iterate too, and ignore theirs."""
-    own = local(tensor.detach()).flatten()
+    part = stored(local(tensor.detach()))
+    own = part.flatten()
     if not cuts(tensor):
         yield own
         return
     ((dim, mesh_dim),) = cuts(tensor)
     assert tensor.shape[:dim].numel() == 1, "the parts are not consecutive"
     group = tensor.device_mesh.get_group(mesh_dim)
+    shape = (*tensor.shape[: dim + 1], *part.shape[dim + 1 :])
     if 0 not in dist.get_process_group_ranks(group):  # these ranks hold another copy
         return
     for owner in range(group.size()):
-        count = chunk(torch.empty(tensor.shape, device="meta"), dim, owner, group.size()).numel()
+        count = chunk(torch.empty(shape, device="meta"), dim, owner, group.size()).numel()
         for start in range(0, count, _PIECE_NUMBERS):
             size = min(_PIECE_NUMBERS, count - start)
             piece = own[start : start + size] if owner == group.rank() else own.new_empty(size)

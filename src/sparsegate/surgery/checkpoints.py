@@ -46,4 +46,4 @@ def lazy_checkpoint(
 
 
 def is_quantized(weights: Mapping[str, LazyTensor]) -> bool:
-    return any(weight.spec.dtype.itemsize == 1 for weight in weights.values())
+    return any(weight.spec.format for weight in weights.values())

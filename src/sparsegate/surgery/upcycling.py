@@ -137,7 +137,7 @@ class _Copier:
     def block(self, layer: int, dense: list[LazyTensor], named: Callable[[str], list[str]]) -> dict[str, LazyTensor]:
         """`dense` is the gate, up and down matrices. `named` gives the stored names of a weight of ours."""
         gate, up, down = dense
-        (d_model, d_ff), dtype = down.spec
+        (d_model, d_ff), dtype, _ = down.spec
         experts, width, prefix = self._plan.experts, self._plan.width(d_ff), f"blocks.{layer}.feed_forward"
         router = partial(self._router, d_model, dtype, self._seeds.getrandbits(63))
         tensors = {named(f"{prefix}.router.weight")[0]: LazyTensor(TensorSpec((experts, d_model), dtype), router)}

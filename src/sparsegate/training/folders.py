@@ -24,7 +24,7 @@ from sparsegate.models.storage import (
     write_json,
 )
 from sparsegate.models.tokenizer_files import TOKENIZER_FILES
-from sparsegate.training.checkpoint import CHECKPOINT_FILE, digest_of
+from sparsegate.training.checkpoint import CHECKPOINT_FILE, began_in_transformers, digest_of
 from sparsegate.training.settings import Launch, Settings, overlay
 
 RESULTS = "*.safetensors"
@@ -98,6 +98,8 @@ def claim(folder: Path, marker: str, results: str, *, resume: bool) -> Iterator[
 def continued(folder: Path, asked: RunSpec) -> RunSpec:
     """Lay what is asked now over the run's own spec, and refuse what would make it another run."""
     stored = RunSpec.read(folder / RUN_FILE)
+    if stored.format_version == 1 and stored.settings.get("quantize") and began_in_transformers(folder):
+        stored.settings["quantize_experts_only"] = True  # as that version did
     spec, has_weights = stored.under(asked), any(folder.glob(RESULTS))
     if has_weights and not (folder / CHECKPOINT_FILE).exists():
         raise FileNotFoundError(f"{folder} has no {CHECKPOINT_FILE} to resume from; train its model on with --from.")

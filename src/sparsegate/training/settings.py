@@ -6,9 +6,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from sparsegate.data import MAX_CONTEXT
+from sparsegate.kernels.quantization import format_named
 from sparsegate.layers import PRESETS, Balancing, MoEConfig
 from sparsegate.layers.presets import preset_settings
 from sparsegate.layers.validation import validate
@@ -137,7 +147,8 @@ class Settings(Launch, Architecture):
 
     from_model: str | None = None
     lora: Annotated[int, Field(gt=0, le=4096)] | None = None
-    quantize: Literal["int8", "int4"] | None = None
+    quantize: Annotated[str, AfterValidator(lambda name: format_named(name).name)] | None = None
+    quantize_experts_only: bool = False
     freeze: tuple[Literal["router", "experts"], ...] = ()
 
     column: str | None = None

@@ -145,7 +145,14 @@ def _load(source: Source, settings: Settings, dtype: torch.dtype, in_transformer
         except UnsupportedError as error:
             log.info("%s trains in transformers, because %s.", source.name, error)
     expert_ranks = choose_expert_ranks(settings, None)
-    return load(source.name, dtype, settings.quantize, device=settings.device, prefer_transformers=True), expert_ranks
+    if not (settings.quantize and settings.quantize_experts_only):
+        model = load(source.name, dtype, settings.quantize, device=settings.device, prefer_transformers=True)
+        return model, expert_ranks
+    from sparsegate import hf
+
+    stored = hf.load(source.name, None if dtype == torch.float32 else dtype)  # the experts need not be widened
+    hf.quantize_experts(stored.model, settings.quantize)
+    return stored.float() if dtype == torch.float32 else stored, expert_ranks
 
 
 def _place(

@@ -120,9 +120,9 @@ def test_arguments_that_were_one_tensor_may_later_be_two(known, replays):
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
-def test_codes_that_must_be_copied_are_not_read_as_floats(kind):
+def test_quantised_weights_that_must_be_copied_are_not_read_as_floats(kind):
     x, codes = torch.randn(1, 64), functional.quantize(torch.randn(8, 64), kind)
-    apart = torch.stack([codes, codes], -1)[..., 0]
+    apart = codes.with_blocks(torch.stack([codes.blocks, codes.blocks], -1)[..., 0])
     for _ in range(3):
         assert torch.equal(functional.linear(x, apart), functional.linear(x, codes))
 

@@ -24,8 +24,8 @@ from sparsegate.functional import Activation, linear, quantize
 from sparsegate.kernels.cpu import epilogues, integers, isa, pairs, tasks
 from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.lanes import I64, Int
-from sparsegate.kernels.cpu.matrix import CODES8
 from sparsegate.kernels.cpu.runtime import Variant
+from sparsegate.kernels.quantization import FORMATS
 from tests.functional import cases, oracle
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for its own architecture only")
@@ -82,7 +82,7 @@ def test_interleaved_gates_and_fp32_weights_under_autocast_match_the_oracle(dtyp
         )
 
 
-def add_bytes_one_by_one(code, total, codes, values, format):
+def add_bytes_one_by_one(code, total, codes, values):
     builder, (sums, constant) = code.builder, total.bits()
 
     def byte(words, place, signed):
@@ -101,8 +101,8 @@ def test_quantised_products_agree_with_this_processors_own(name, monkeypatch):
         for rows, width, kind in itertools.product((1, 5, 29), (96, 1184), ("int8", "int4"))
     ]
     expected = [linear(*problem) for problem in problems]
-    chosen = next(each for each in isa.FOR_CODES if each.name == name)
-    monkeypatch.setattr(isa, "for_codes", lambda: dataclasses.replace(chosen, name=f"emulated-{name}"))
+    chosen = next(each for each in isa.FOR_INTEGERS if each.name == name)
+    monkeypatch.setattr(isa, "for_integers", lambda: dataclasses.replace(chosen, name=f"emulated-{name}"))
     monkeypatch.setattr(integers, "add_quads", add_bytes_one_by_one)
     for problem, wanted in zip(problems, expected, strict=True):
         assert (linear(*problem) - wanted).norm() <= 1e-5 * wanted.norm()
@@ -113,13 +113,14 @@ def test_quantised_products_agree_with_this_processors_own(name, monkeypatch):
     ("choice", "target", "instruction", "words"),
     [
         ("for_products(torch.bfloat16)", isa.AVX512_BF16, "vdpbf16ps", 16),
-        ("for_codes()", isa.FOR_CODES[0], "vpdpbusd", 1),
+        ("with_weights(isa.for_integers(), FORMATS['int4'])", isa.FOR_INTEGERS[0], "vpdpbusd", 1),
     ],
     ids=["bf16", "vnni"],
 )
 def test_the_avx512_kernels_compile_to_their_instructions(tmp_path, choice, target, instruction, words):
     program = (
         "import torch; from sparsegate.kernels.cpu import isa, tasks;"
+        "from sparsegate.kernels.quantization import FORMATS;"
         f"print(tasks.products.compiled(isa.{choice})._library.get_asm_str())"
     )
     features = ",".join(f"+{name}" for name in (*target.features, *isa.AVX512.features, *isa.AVX2.features))
@@ -144,11 +145,11 @@ def test_the_neon_kernels_compile_for_arm():
     assert "fmla" in assemble(epilogues.backward, activation=Activation())
 
     # Numba would compile this one for the host too, which lacks the instruction. The function itself asks for dotprod.
-    module, target = ir.Module(), isa.FOR_CODES[-1]
+    module, target = ir.Module(), isa.with_weights(isa.FOR_INTEGERS[-1], FORMATS["int8"])
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "quads")
     code = Code(ir.IRBuilder(function.append_basic_block()), target, None)
     at = Int(code.builder, function.args[0])
-    code.store(at, integers.add_quads(code, code.load(at), code.load(at + 16), code.load(at + 32), CODES8))
+    code.store(at, integers.add_quads(code, code.load(at), code.load(at + 16), code.load(at + 32)))
     code.builder.ret_void()
     assert "sdot" in machine.emit_assembly(llvm.parse_assembly(str(module)))
 
@@ -156,7 +157,7 @@ def test_the_neon_kernels_compile_for_arm():
 @pytest.fixture
 def probed(monkeypatch):
     """Replace what LLVM and the system say of the processor."""
-    cached = isa.features, isa.supported, isa.for_codes
+    cached = isa.features, isa.supported, isa.for_integers
 
     def pretend(triple, listed, capabilities=(), stated=None):
         monkeypatch.setattr(llvm, "get_process_triple", lambda: triple)
@@ -175,17 +176,17 @@ def probed(monkeypatch):
 def test_arm_is_asked_for_what_llvm_does_not_report(probed, triple, listed):
     probed(triple, listed, {"dot": True, "bf16": True})
     assert isa.features() >= {"neon", "dotprod", "bf16"}
-    assert isa.for_codes().name == "neon-dot"
+    assert isa.for_integers().name == "neon-dot"
     probed(triple, listed, {"dot": False, "bf16": False})
-    assert (isa.supported(), isa.for_codes(), "bf16" in isa.features()) == ((isa.NEON,), None, False)
+    assert (isa.supported(), isa.for_integers(), "bf16" in isa.features()) == ((isa.NEON,), None, False)
     probed(triple, listed, {"dot": True}, stated="+neon")
-    assert isa.for_codes() is None
+    assert isa.for_integers() is None
 
 
 def test_no_kernel_uses_avx_where_numba_has_switched_it_off(probed, monkeypatch):
     monkeypatch.setattr(numba.config, "ENABLE_AVX", 0)
     probed("x86_64-linux-gnu", "avx avx2 avxvnni avx512f avx512bw avx512vnni fma f16c")
-    assert (isa.supported(), isa.for_codes()) == ((), None)
+    assert (isa.supported(), isa.for_integers()) == ((), None)
 
 
 def assert_tile_stays_in_registers(assembly, instruction, spill, target, words):

@@ -1,5 +1,6 @@
 """This machine's processor as `Hardware`: its ceilings, and how near to them our decoder comes."""
 
+import math
 import statistics
 import timeit
 from collections.abc import Callable, Iterable
@@ -13,10 +14,10 @@ from sparsegate.analysis.sizing.hardware import Achieved, Hardware
 from sparsegate.analysis.sizing.reading import decoder_outline, decoder_specs
 from sparsegate.checkpoints.precision import is_matrix
 from sparsegate.kernels.backends import choose_backend
-from sparsegate.kernels.quantization import BITS
 from sparsegate.layers import MoEConfig
 from sparsegate.models import Decoder, DecoderConfig, Engine, Sampling
 from sparsegate.models.memory import free_memory, gibibytes
+from sparsegate.models.tensors import TensorSpec
 
 _PROBE_BYTES = 512 << 20  # more than a processor's cache holds
 _NARROW, _WIDE = 768, 2048
@@ -82,9 +83,9 @@ class _Probe:
         layer_bytes = decoder_outline(config, "probe", torch.float32).weight_bytes(kind)
         config = _config(width, max(round(_PROBE_BYTES / layer_bytes), 1))
         specs = decoder_specs(config, torch.float32)
-        dtype = specs[kind]["blocks.0.feed_forward.experts.up"].dtype
+        bulk = specs[kind]["blocks.0.feed_forward.experts.up"]
         self.weights = {
-            name: _random(name, spec.shape, dtype if is_matrix(name) else spec.dtype)
+            name: _random(name, bulk._replace(shape=spec.shape) if is_matrix(name) else spec)
             for name, spec in specs["float32"].items()
         }
         self.model = Decoder.of_weights(config, self.weights, None, "The probe")
@@ -116,11 +117,12 @@ def _config(width: int, layers: int) -> DecoderConfig:
     )
 
 
-def _random(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def _random(name: str, spec: TensorSpec) -> torch.Tensor:
     """A few random rows, repeated: drawing and quantising all of them would take longer than the timing."""
+    shape, dtype, format = spec
     if len(shape) == 1:
         return torch.ones(shape, dtype=dtype)
     # The embedding's rows all differ and outweigh what the layers add, so that tokens route independently.
     rows = torch.randn(shape) if name == "embedding" else torch.randn(_EXPERTS, shape[-1]) / shape[-1]
-    rows = functional.quantize(rows, f"int{BITS[dtype]}") if dtype in BITS else rows.to(dtype)
-    return rows.repeat(*shape[:-2], shape[-2] // len(rows), 1)
+    rows = functional.quantize(rows, format.name) if format else rows.to(dtype)
+    return torch.cat([rows] * (math.prod(shape[:-1]) // len(rows))).view(shape)

@@ -6,8 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sparsegate.analysis.sizing.routing import EvenRouting
+from sparsegate.kernels.quantization import FORMATS
 
-PRECISIONS = ("float32", "bfloat16", "int8", "int4")
+
+def all_precisions() -> list[str]:
+    return ["float32", "bfloat16", *FORMATS]
 
 
 def activation_bytes(precision: str) -> int:

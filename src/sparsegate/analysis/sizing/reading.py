@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from sparsegate import functional
-from sparsegate.analysis.sizing.outline import PRECISIONS, Attention, Cached, Held, Outline, Weight
+from sparsegate.analysis.sizing.outline import Attention, Cached, Held, Outline, Weight, all_precisions
 from sparsegate.analysis.sizing.routing import EvenRouting
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.families import UnsupportedError, family_of
 from sparsegate.checkpoints.limits import check_sizes, read_config_file
 from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
-from sparsegate.kernels.quantization import DTYPES, STEP
+from sparsegate.kernels.quantization import FORMATS
 from sparsegate.layers.validation import validate
 from sparsegate.models import Decoder, DecoderConfig
 from sparsegate.models.storage import CONFIG_FILE, read_description
@@ -28,7 +27,6 @@ from sparsegate.models.weights import without_weights
 Model = str | PathLike[str] | Mapping[str, Any] | DecoderConfig
 
 MAX_PARAMETERS = 10**15
-_KINDS = {torch.float32: "float32", **{dtype: kind for kind, dtype in DTYPES.items()}}
 
 
 def read_outline(source: Model) -> Outline:
@@ -78,10 +76,11 @@ def _ours(stated: Mapping[str, Any], file: Path | None) -> Outline:
         return decoder_outline(config, "sparsegate", torch.float32)
     # Our config does not state a precision, but the header of the weights does.
     stored = {name: tensor.spec for name, tensor in source.tensors().items()}
-    dtypes = {each.dtype for name, each in stored.items() if is_matrix(name)}
-    floats = next((dtype for dtype in dtypes if dtype.is_floating_point), torch.bfloat16)
+    matrices = [each for name, each in stored.items() if is_matrix(name)]
+    floats = next((each.dtype for each in matrices if not each.format), torch.bfloat16)
     outline = decoder_outline(config, "sparsegate", floats)
-    precision = next((kind for kind in ("int4", "int8") if DTYPES[kind] in dtypes), outline.precision)
+    formats = {each.format for each in matrices if each.format}
+    precision = min(formats, key=lambda each: each.block_bytes / each.block).name if formats else outline.precision
     adapters = sum(math.prod(each.shape) for name, each in stored.items() if name.endswith(("_a", "_b")))
     notes = (f"The counts leave out the {adapters:,} parameters of its LoRA adapters.",) if adapters else ()
     return replace(outline, precision=precision, notes=notes)
@@ -105,8 +104,8 @@ def decoder_specs(config: DecoderConfig, stored: torch.dtype) -> dict[str, dict[
     source = {name: TensorSpec(tuple(each.shape), stored) for name, each in tensors.items() if each.is_floating_point()}
     counters = {name: TensorSpec(tuple(each.shape), each.dtype) for name, each in tensors.items() if name not in source}
     specs = {}
-    for name in PRECISIONS:
-        precision = Precision(quantize=name) if name in DTYPES else Precision(getattr(torch, name))
+    for name in all_precisions():
+        precision = Precision(quantize=name) if name in FORMATS else Precision(getattr(torch, name))
         with suppress(ValueError):  # none of its matrices can be quantised
             specs[name] = precision.specs(config, source) | counters
     return specs
@@ -123,7 +122,7 @@ def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtyp
         for layer, moe in config.sparse_layers.items()
     }
     weights = []
-    for name, (shape, _) in specs["float32"].items():
+    for name, (shape, *_) in specs["float32"].items():
         routed = routings[int(name.split(".")[1])] if ".experts." in name else None
         is_table = name == "embedding" and not config.tie_embeddings
         kept = 0 if name in ("embedding", "head") else _kept(name, shape, routed)
@@ -133,7 +132,7 @@ def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtyp
         architecture,
         config.num_layers,
         config.max_length,
-        _KINDS.get(stored, "bfloat16"),
+        _float_kind(stored),
         weights,
         config.vocab_size * config.d_model,
         list(routings.values()),
@@ -148,15 +147,11 @@ def _transformers_outline(stated: Mapping[str, Any], stored: torch.dtype) -> Out
 
     model = summarize(stated)
     text, weights = model.config.get_text_config(), []
-    can_quantize = any(entry.quantizable and entry.tensor.shape[-1] % STEP == 0 for entry in model.entries)
-    for name, tensor, is_parameter, uses, routes, quantizable in model.entries:
+    for name, tensor, is_parameter, uses, routes, formats in model.entries:
         shape, routing = tuple(tensor.shape), routes and EvenRouting(*routes)
         wide = TensorSpec(shape, torch.float32 if tensor.is_floating_point() else tensor.dtype)
         specs = {"float32": wide, "bfloat16": TensorSpec(shape, tensor.dtype)}
-        for kind in DTYPES if can_quantize else ():
-            fits = quantizable and shape[-1] % STEP == 0
-            as_stored = specs[_KINDS.get(stored, "bfloat16")]
-            specs[kind] = TensorSpec(functional.quantized_shape(shape, kind), DTYPES[kind]) if fits else as_stored
+        specs |= {kind: specs[_float_kind(stored)]._replace(format=format) for kind, format in formats.items()}
         kept = 0 if tensor.numel() == model.embedding_parameters else _kept(name, shape, routing)
         held = {precision: _held(spec) for precision, spec in specs.items()}
         weights.append(Weight(tensor.numel() * is_parameter, held, uses, kept, routing))
@@ -164,7 +159,7 @@ def _transformers_outline(stated: Mapping[str, Any], stored: torch.dtype) -> Out
         stated["model_type"],
         text.num_hidden_layers,
         max_length_of(text),
-        _KINDS.get(stored, "bfloat16"),
+        _float_kind(stored),
         weights,
         model.embedding_parameters,
         [EvenRouting(*routes) for routes in model.exchanges],
@@ -188,7 +183,11 @@ def _notes(options: Mapping[str, Any], architecture: str) -> Iterator[str]:
 
 
 def _held(spec: TensorSpec) -> Held:
-    return Held(_KINDS.get(spec.dtype, "bfloat16"), spec.nbytes)
+    return Held(spec.kind if spec.format else _float_kind(spec.dtype), spec.nbytes)
+
+
+def _float_kind(dtype: torch.dtype) -> str:
+    return "float32" if dtype == torch.float32 else "bfloat16"
 
 
 def _kept(name: str, shape: tuple[int, ...], routing: EvenRouting | None) -> float:

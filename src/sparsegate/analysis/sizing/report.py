@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sparsegate.analysis.sizing import training
 from sparsegate.analysis.sizing.hardware import HARDWARE, LOCAL, Hardware
-from sparsegate.analysis.sizing.outline import PRECISIONS, Outline
+from sparsegate.analysis.sizing.outline import Outline, all_precisions
 from sparsegate.analysis.sizing.reading import Model, read_outline
 from sparsegate.analysis.sizing.serving import MAX_BATCH, Server, Serving, spare_bytes
 from sparsegate.analysis.sizing.training import Budget, TrainingMemory
 from sparsegate.checkpoints.precision import Precision, float_dtype
-from sparsegate.kernels.quantization import STEP
+from sparsegate.kernels.quantization import WIDTH_STEP
 from sparsegate.layers.validation import validate
 
 CONTEXT = 4096
@@ -132,6 +132,7 @@ def size(
     context = options.context or min(CONTEXT, outline.max_length or CONTEXT)
     splits = _splits(outline, options.devices)
     device = _hardware(hardware, outline, precision, changes)
+    weight_bytes = {each: outline.weight_bytes(each) for each in outline.precisions}
     cache = outline.cache_bytes(precision, context)
     fitting = [count for count in splits if spare_bytes(outline, device, precision, count) >= (cache or 0)]
     devices = options.devices or (fitting[0] if fitting and device.node_devices > 1 else 1)
@@ -157,7 +158,7 @@ def size(
         embedding_parameters=outline.embedding_parameters,
         precision=precision,
         context=context,
-        weight_bytes=dict.fromkeys(PRECISIONS) | {each: outline.weight_bytes(each) for each in outline.precisions},
+        weight_bytes=dict.fromkeys(all_precisions()) | weight_bytes,
         cache_bytes_per_sequence=cache,
         flops_per_token=flops,
         hardware=device.model_dump() | {"achieved": {kind: each._asdict() for kind, each in device.achieved.items()}},
@@ -177,8 +178,8 @@ def _precision(model: Outline, asked: Precision) -> str:
     by_dtype = {None: model.precision, torch.float32: "float32"}.get(asked.dtype, "bfloat16")
     precision = asked.quantize or by_dtype
     if precision not in model.precisions:
-        what = "experts behind transformers' experts interface" if model.in_transformers else "matrices"
-        raise ValueError(f"The model has no {what} that are a multiple of {STEP} wide; size it without quantize.")
+        what = "matrices within our reach" if model.in_transformers else "matrices"
+        raise ValueError(f"The model has no {what} that are a multiple of {WIDTH_STEP} wide; size it without quantize.")
     return precision
 
 
@@ -211,7 +212,7 @@ def _hardware(hardware: str | Hardware, model: Outline, precision: str, changes:
 
 def _main_kinds(model: Outline, precision: str) -> list[str]:
     """The model's own precision, and any other that holds a twentieth of its active parameters."""
-    shares = dict.fromkeys(PRECISIONS, 0.0)
+    shares = dict.fromkeys(all_precisions(), 0.0)
     for weight in model.weights:
         shares[weight.held[precision].kind] += weight.active / model.active_parameters
     return [kind for kind, share in shares.items() if kind == precision or share >= 0.05]

@@ -169,7 +169,7 @@ class Code:
             stored = self.builder.load(address.pointer(_ELEMENTS[case]), align=1)
             if case == BFLOAT16:
                 stored = self.builder.bitcast(self.builder.shl(self.builder.zext(stored, I32), I32(16)), F32)
-            result.value = self._spread(self.builder.fpext(stored, F32) if case == FLOAT16 else stored)
+            result.value = self.spread(self.builder.fpext(stored, F32) if case == FLOAT16 else stored)
         return result.value
 
     def load_integer(self, address: Int) -> Int:
@@ -188,17 +188,21 @@ class Code:
 
     def broadcast(self, address: Int) -> Lanes:
         """One word, in every lane."""
-        return self._spread(self.builder.load(address.pointer(F32)))
+        return self.spread(self.builder.load(address.pointer(F32)))
+
+    def spread(self, scalar: ir.Value) -> Lanes:
+        first = self.zeros.like(self.builder.insert_element(self.zeros.ir, scalar, I32(0)))
+        return first.shuffle(first, [0] * self.lanes)
 
     def constant(self, values: Iterable[float]) -> Lanes:
         return self.zeros.like(self.zeros.ir.type([float(value) for value in values]))
 
     def number(self, value: Int | int) -> Lanes:
-        return self._spread(self.builder.sitofp(word(value), F32))
+        return self.spread(self.builder.sitofp(word(value), F32))
 
     def from_bits(self, value: Int | int) -> Lanes:
         """The number of a `Float` argument."""
-        return self._spread(self.builder.bitcast(self.builder.trunc(word(value), I32), F32))
+        return self.spread(self.builder.bitcast(self.builder.trunc(word(value), I32), F32))
 
     def first(self, count: Int | None, value: Lanes, fill: float) -> Lanes:
         """`value`, with `fill` in the lanes past `count`."""
@@ -227,10 +231,6 @@ class Code:
 
     def copy(self, target: Int, source: Int, size: Int) -> None:
         cgutils.raw_memcpy(self.builder, target.pointer(I16), source.pointer(I16), size.ir, 1)
-
-    def _spread(self, scalar: ir.Value) -> Lanes:
-        first = self.zeros.like(self.builder.insert_element(self.zeros.ir, scalar, I32(0)))
-        return first.shuffle(first, [0] * self.lanes)
 
     def _places(self) -> Lanes:
         return self.constant(range(self.lanes))

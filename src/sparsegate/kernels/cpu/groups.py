@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
-from sparsegate.kernels.cpu import codes, epilogues, isa, memory, pairs, tasks
+from sparsegate.kernels.cpu import epilogues, isa, memory, pairs, quantized, tasks
 from sparsegate.kernels.cpu.isa import Isa
-from sparsegate.kernels.cpu.matrix import ABSENT, BY_ROW, ENCODED_BYTES, Matrix
+from sparsegate.kernels.cpu.matrix import ABSENT, BY_ROW, Matrix
 from sparsegate.kernels.cpu.runtime import fault_flag
 from sparsegate.kernels.cpu.tasks import Buffers
 from sparsegate.kernels.cpu.tensors import FORMAT_OF, contiguous, packed, strided, threads_for
 from sparsegate.kernels.groups import Groups, Rows, Term, routing_error
-from sparsegate.kernels.quantization import GROUP, is_quantized
+from sparsegate.kernels.quantization import QuantizedTensor, is_quantized
 from sparsegate.kernels.storage import address
 
 _NO_TERM = tasks.Term(ABSENT, ABSENT, 0)
@@ -27,7 +27,7 @@ class CpuGroups(Groups):
 
     def __init__(self, tokens: int, choices: int, experts: int, rows: int, dtype: torch.dtype) -> None:
         self.tokens, self.choices, self.experts, self.rows, self.dtype = tokens, choices, experts, rows, dtype
-        self.isa, self.reads_codes = isa.widest(), isa.for_codes() is not None
+        self.isa, self.reads_codes = isa.widest(), isa.for_integers() is not None
         self.offsets = array("q", bytes(8 * (experts + 2)))
 
     @classmethod
@@ -123,8 +123,8 @@ class CpuGroups(Groups):
         )
         return out
 
-    def decode(self, stack: Tensor) -> Tensor:
-        return codes.decode(stack, torch.bfloat16)
+    def decode(self, stack: QuantizedTensor) -> Tensor:
+        return quantized.dequantize(stack, torch.bfloat16)
 
     def _project(
         self,
@@ -144,13 +144,15 @@ class CpuGroups(Groups):
             return
         # The integer kernel takes one term, so a low-rank one joins the bias.
         start = packed(self.product(terms[1:], bias, torch.float32)) if terms[1:] else _bias(bias)
-        left = codes.encode(contiguous(rows.tensor), None if rows.by_token else self.offsets)
+        live = None if rows.by_token else self.offsets
+        left = quantized.round_activations(contiguous(rows.tensor), stack.format, live)
         term = tasks.Term(
             left=left._replace(order=self.token_of_row if rows.by_token else None),
-            right=_stack(stack if stack.stride(2) == 1 else contiguous(stack)),
-            depth=left.stride // ENCODED_BYTES * GROUP,
+            right=_blocks(stack),
+            depth=stack.shape[2],
         )
-        self._launch(cast(Isa, isa.for_codes()), BY_ROW, columns, parts, [term], start, out, epilogue)
+        target = isa.with_weights(cast(Isa, isa.for_integers()), stack.format)
+        self._launch(target, BY_ROW, columns, parts, [term], start, out, epilogue)
 
     def _launch(
         self,
@@ -197,6 +199,12 @@ def _stack(stack: Tensor) -> Matrix:
     return Matrix(
         stack, FORMAT_OF[stack.dtype], (column if transposed else row) * size, None, transposed, expert * size
     )
+
+
+def _blocks(stack: QuantizedTensor) -> Matrix:
+    blocks = stack.blocks if stack.blocks.stride(2) == 1 else contiguous(stack.blocks)
+    address(blocks)
+    return Matrix(blocks, stack.format.row_bytes(256), blocks.stride(1), None, False, blocks.stride(0))
 
 
 def _bias(bias: Tensor | None) -> Matrix:

@@ -1,25 +1,33 @@
-"""The integer forms of the innermost loops, for quantised weights on the right and `ENCODED` rows on the left.
+"""The integer forms of the innermost loops, for quantised weights on the right and rounded activations on the left.
 
-A word holds four bytes. Sums are exact integers within a group of 128, and are then scaled into fp32. Packed, for each
-group,
+A word holds four bytes. Sums are exact integers within each run that shares a scale, and are then scaled into fp32.
+For each of the format's spans, with every number in fp32,
 
-    left     [tile rows] [an encoded group]
-    right    [32 words of codes, a byte each, then their fp32 scale] [tile columns]
+    activations     [signed bytes] [their scale] [for each run, the scale times its sum]
+    packed left     [tile rows] [activations]
+    packed right    [words of codes, a byte each; then each run's scale; then any minimums] [tile columns]
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
 from sparsegate.kernels.cpu.emit import Code, Totals, Variable
 from sparsegate.kernels.cpu.isa import Quads
 from sparsegate.kernels.cpu.lanes import F32, I8, I16, Int, Lanes, call, transpose
-from sparsegate.kernels.cpu.matrix import CODES4, CODES8, ENCODED_BYTES, code_bytes
+from sparsegate.kernels.cpu.unpacking import unpack_span
 from sparsegate.kernels.cpu.workspace import LEFT, RIGHT
-from sparsegate.kernels.quantization import GROUP
+from sparsegate.kernels.quantization import Format
 
-WORDS = GROUP // 4
-PACKED_BYTES = GROUP + 4
+
+def rounded_bytes(format: Format) -> int:
+    """The size of a span of activations."""
+    return format.span + 4 + 4 * format.runs
+
+
+def packed_words(format: Format) -> int:
+    """The size of a span of one packed column."""
+    return format.span // 4 + format.runs * (1 + format.has_minimums)
 
 
 def _quads(code: Code) -> Quads:
@@ -27,31 +35,19 @@ def _quads(code: Code) -> Quads:
     return code.isa.quads
 
 
-def _middle(code: Code, format: int) -> float:
-    return 7.5 if format == CODES4 else -0.5 if _quads(code).signed else 127.5
+def _is_flipped(code: Code) -> bool:
+    """Whether 128 is taken off each code, for an instruction that reads them as signed."""
+    return _quads(code).signed and code.isa.format.code_bits == 8
 
 
-def load_scale(code: Code, group: Int, format: int) -> Lanes:
-    """The bf16 number that ends a group is the high half of the word that ends it."""
-    bits, constant = code.broadcast(group + (code_bytes(format) - 4)).fenced().bits()
-    return code.zeros.like(code.builder.and_(bits, constant(-1 << 16)))
+def _operands(code: Code, codes: Sequence[Lanes]) -> list[Lanes]:
+    flip = code.zeros.bits()[1](-0x7F7F7F80)  # 0x80808080
+    return [each.like(code.builder.xor(each.bits()[0], flip)) if _is_flipped(code) else each for each in codes]
 
 
-def _load_codes(code: Code, group: Int, format: int) -> list[Lanes]:
-    """A group's codes, a byte each."""
-    builder, (_, constant) = code.builder, code.zeros.bits()
-    stored = [code.load(group + offset).bits()[0] for offset in range(0, code_bytes(format) - 2, code.vector_bytes)]
-    if format == CODES4:
-        mask = constant(0x0F0F0F0F)
-        stored = [builder.and_(builder.lshr(bits, constant(shift)), mask) for shift in (0, 4) for bits in stored]
-    elif _quads(code).signed:
-        stored = [builder.xor(bits, constant(-0x7F7F7F80)) for bits in stored]  # 0x80808080
-    return [code.zeros.like(bits) for bits in stored]
-
-
-def _stays_halved(code: Code, format: int) -> bool:
-    """Whether a group's sums are kept in 16 bits. `codes.encode` bounds the rows so that they fit."""
-    return _quads(code).halved and format == CODES4
+def _stays_halved(code: Code) -> bool:
+    """Whether a run's sums are kept in 16 bits. Activations are rounded so that they fit."""
+    return _quads(code).halved and code.isa.format.code_bits <= 4
 
 
 def _widen(code: Code, halves: ir.Value) -> ir.Value:
@@ -59,7 +55,7 @@ def _widen(code: Code, halves: ir.Value) -> ir.Value:
     return call(code.builder, "llvm.x86.avx2.pmadd.wd", code.zeros.bits()[0].type, halves, ones)
 
 
-def add_quads(code: Code, total: Lanes, codes: Lanes, values: Lanes, format: int) -> Lanes:
+def add_quads(code: Code, total: Lanes, codes: Lanes, values: Lanes) -> Lanes:
     """Add the products of four codes and four signed bytes to each lane's integer sum."""
     builder, quads, sums = code.builder, _quads(code), total.bits()[0]
     operands = [builder.bitcast(each.ir, ir.VectorType(I8, 4 * code.lanes)) for each in (codes, values)]
@@ -69,103 +65,133 @@ def add_quads(code: Code, total: Lanes, codes: Lanes, values: Lanes, format: int
     if not quads.halved:
         return total.like(call(builder, quads.intrinsic, sums.type, sums, *operands))
     halves = call(builder, quads.intrinsic, ir.VectorType(I16, 2 * code.lanes), *operands)
-    products = halves if _stays_halved(code, format) else _widen(code, halves)
+    products = halves if _stays_halved(code) else _widen(code, halves)
     return total.like(builder.add(builder.bitcast(sums, products.type), products))
 
 
-def _to_float(code: Code, total: Lanes, format: int) -> Lanes:
-    sums = total.bits()[0]
-    if _stays_halved(code, format):
-        sums = _widen(code, code.builder.bitcast(sums, ir.VectorType(I16, 2 * code.lanes)))
-    return total.like(code.builder.sitofp(sums, ir.VectorType(F32, code.lanes)))
+def _side_by_side(values: Sequence[Lanes], lanes: int) -> Lanes:
+    """A vector with so many lanes of each of the values, which fill their own vectors."""
+    joined, size = values[0], len(values[0])
+    for number, value in enumerate(values[1:], 1):
+        joined = joined.shuffle(value, [lane + size * (lane // lanes == number) for lane in range(size)])
+    return joined
 
 
-def pack_groups(
-    code: Code, space: Int, side: Int, lines: list[Int], format: Int | int, strip: Int, groups: Int
-) -> None:
+def _scaled(
+    code: Code, sums: Lanes, row: Int, runs: Sequence[Int | int], factors: Sequence[Lanes], lanes: int = 1
+) -> Lanes:
+    """Integer sums with a span of activations, as floats.
+
+    Args:
+        runs: those that the sums are of, each spread over so many `lanes`.
+        factors: the weights' scales for those lanes, and their minimums if they have any.
+    """
+    format, integers = code.isa.format, sums.bits()[0]
+    if _stays_halved(code):
+        integers = _widen(code, code.builder.bitcast(integers, ir.VectorType(I16, 2 * code.lanes)))
+    floats = sums.like(code.builder.sitofp(integers, ir.VectorType(F32, code.lanes)))
+    totals = _side_by_side([code.broadcast(row + format.span + 4 + run * 4) for run in runs], lanes).fenced()
+    zero_point = format.zero_point - 128 * _is_flipped(code)
+    scaled = (floats * code.broadcast(row + format.span) - totals * (zero_point / lanes)) * factors[0]
+    return scaled - totals * (1 / lanes) * factors[1] if format.has_minimums else scaled
+
+
+def count_spans(code: Code, depth: Int) -> Int:
+    return (depth + (code.isa.format.span - 1)) // code.isa.format.span
+
+
+def pack_spans(code: Code, space: Int, side: Int, lines: list[Int], strip: Int, depth: Int) -> None:
     """Pack L lines, which are the block's `strip`."""
-    rows, vectors = code.isa.rows, code.isa.vectors
+    rows, vectors, lanes, spans = code.isa.rows, code.isa.vectors, code.lanes, count_spans(code, depth)
+    size, length = rounded_bytes(code.isa.format), packed_words(code.isa.format)
+
+    def unpacked(line: Int, span: Int) -> list[Lanes]:
+        codes, scales, minimums = unpack_span(code, line, span, depth)
+        numbers = [*scales, *minimums]
+        factors = [_side_by_side(numbers[i : i + lanes], 1) for i in range(0, len(numbers), lanes)]
+        return _operands(code, codes) + factors
+
     for to in code.switch(side, (LEFT, RIGHT)):
         if to == LEFT:
             for i, line in enumerate(lines):
-                row = strip * code.lanes + i
-                for group in code.range(groups):
-                    place = ((row // rows * groups + group) * rows + row % rows) * ENCODED_BYTES
-                    code.copy(space + LEFT + place, line + group * ENCODED_BYTES, code.integer(ENCODED_BYTES))
+                row = strip * lanes + i
+                for span in code.range(spans):
+                    place = ((row // rows * spans + span) * rows + row % rows) * size
+                    code.copy(space + LEFT + place, line + span * size, code.integer(size))
             continue
-        for case in code.switch(format, (CODES8, CODES4)):
-            for group in code.range(groups):
-                starts = [line + group * code_bytes(case) for line in lines]
-                by_line = [[*_load_codes(code, start, case), load_scale(code, start, case)] for start in starts]
-                words = [word for square in zip(*by_line, strict=True) for word in transpose(square)]
-                first = (strip // vectors * groups + group) * (WORDS + 1)
-                for i, word in enumerate(words[: WORDS + 1]):
-                    code.store(space + RIGHT + ((first + i) * vectors + strip % vectors) * code.vector_bytes, word)
+        for span in code.range(spans):
+            squares = zip(*(unpacked(line, span) for line in lines), strict=True)
+            words = [word for square in squares for word in transpose(square)]
+            first = (strip // vectors * spans + span) * length
+            for i, word in enumerate(words[:length]):
+                code.store(space + RIGHT + ((first + i) * vectors + strip % vectors) * code.vector_bytes, word)
 
 
-def _scaled(code: Code, total: Lanes, row: Int, format: int, lanes: int = 1) -> Lanes:
-    """A group's integer sums with the encoded `row`, spread over so many lanes, in units of the weights' scale."""
-    bias = code.broadcast(row + GROUP + 4).fenced() * (_middle(code, format) / lanes)
-    return _to_float(code, total, format) * code.broadcast(row + GROUP) - bias
-
-
-def add_tile(
-    code: Code, totals: Totals, left: Int, right: Int, depth: Int, format: Int, fetch: Callable[[], None]
-) -> None:
+def add_tile(code: Code, totals: Totals, left: Int, right: Int, depth: Int, fetch: Callable[[], None]) -> None:
     """Add the product of packed operands to a tile of totals."""
-    isa, step = code.isa, code.isa.vectors * code.vector_bytes
+    isa, format, step = code.isa, code.isa.format, code.isa.vectors * code.vector_bytes
+    size, words = rounded_bytes(format), format.run // 4
     code.align_spills()  # the integer sums take the registers, so the totals live on the stack
-    for case in code.switch(format, (CODES8, CODES4)):
-        for group in code.range(depth // GROUP):
-            rows = [left + group * (isa.rows * ENCODED_BYTES) + i * ENCODED_BYTES for i in range(len(totals))]
-            panel = right + group * ((WORDS + 1) * step)
+    for span in code.range(count_spans(code, depth)):
+        rows = [left + span * (isa.rows * size) + i * size for i in range(len(totals))]
+        panel = right + span * (packed_words(format) * step)
+        for run in code.range(format.runs):
             sums = [[Variable(code.zeros) for _ in line] for line in totals]
-            for start in code.range(WORDS, code.lanes):
+            for start in code.range(words, code.lanes):
                 fetch()
-                for word in code.range(code.lanes):  # unrolled, LLVM would reorder these integer sums and spill
-                    k = start + word
+                for word in code.range(min(code.lanes, words)):  # unrolled, LLVM would reorder these sums and spill
+                    k = run * words + start + word
                     columns = [code.load(panel + k * step + i * code.vector_bytes) for i in range(isa.vectors)]
                     for row, line in zip(rows, sums, strict=True):
                         values = code.broadcast(row + k * 4)
                         for total, column in zip(line, columns, strict=True):
-                            total.value = add_quads(code, total.value, column, values, case)
+                            total.value = add_quads(code, total.value, column, values)
+            places = [panel + (run + k) * step for k in range(format.span // 4, packed_words(format), format.runs)]
             for row, line, outputs in zip(rows, sums, totals, strict=True):
                 for i, (total, output) in enumerate(zip(line, outputs, strict=True)):
-                    scales = code.load(panel + WORDS * step + i * code.vector_bytes)
-                    output.value += _scaled(code, total.value, row, case) * scales
+                    factors = [code.load(place + i * code.vector_bytes) for place in places]
+                    output.value += _scaled(code, total.value, row, [run], factors)
 
 
 def add_dots(
-    code: Code, totals: Totals, rows: list[Int], lines: list[Int], depth: Int, format: int, fetch: Callable[[int], None]
+    code: Code, totals: Totals, rows: list[Int], lines: list[Int], depth: Int, fetch: Callable[[int], None]
 ) -> None:
     """Add each row's product with each line to the lanes of `totals[line][row]`."""
+    format, size = code.isa.format, rounded_bytes(code.isa.format)
+    # One vector of sums serves a part of a span: a run, or as many short runs as fill a vector.
+    part = max(format.run, code.vector_bytes)
+    runs, span_bytes = part // format.run, format.row_bytes(format.span)
 
-    def multiply(line: Int, group: Int) -> list[Lanes]:
-        sums = [code.zeros for _ in rows]
-        for i, codes in enumerate(_load_codes(code, line + group * code_bytes(format), format)):
-            values = [code.load(row + group * ENCODED_BYTES + i * code.vector_bytes) for row in rows]
-            sums = [add_quads(code, total, codes, each, format) for total, each in zip(sums, values, strict=True)]
+    def multiply(line: Int, span: Int) -> list[list[Lanes]]:
+        sums = [[code.zeros for _ in rows] for _ in range(format.span // part)]
+        for i, codes in enumerate(_operands(code, unpack_span(code, line, span, depth).codes)):
+            of_part = sums[i * code.vector_bytes // part]
+            for j, row in enumerate(rows):
+                of_part[j] = add_quads(code, of_part[j], codes, code.load(row + span * size + i * code.vector_bytes))
         return sums
 
-    def scale(line: Int, group: Int, sums: list[Lanes], outputs: list[Variable[Lanes]]) -> None:
-        factor = load_scale(code, line + group * code_bytes(format), format)
-        for row, total, output in zip(rows, sums, outputs, strict=True):
-            output.value += _scaled(code, total, row + group * ENCODED_BYTES, format, code.lanes) * factor
+    def scale(line: Int, span: Int, sums: list[list[Lanes]], outputs: list[Variable[Lanes]]) -> None:
+        _, *numbers = unpack_span(code, line, span, depth)  # LLVM drops the half that each of these two leaves unused
+        for first, of_part in zip(range(0, format.runs, runs), sums, strict=True):
+            lanes = code.lanes // runs
+            factors = [_side_by_side(each[first : first + runs], lanes) for each in numbers if each]
+            for row, total, output in zip(rows, of_part, outputs, strict=True):
+                output.value += _scaled(code, total, row + span * size, range(first, first + runs), factors, lanes)
 
-    if len(rows) > 1:
-        for group in code.range(depth // GROUP):
-            fetch(code_bytes(format))
+    if len(rows) > 1 or part < format.span:
+        for span in code.range(count_spans(code, depth)):
+            fetch(span_bytes)
             for line, outputs in zip(lines, totals, strict=True):
-                scale(line, group, multiply(line, group), outputs)
+                scale(line, span, multiply(line, span), outputs)
         return
-    # One row has too few chains to fill the processor, so each group is scaled a turn after it is multiplied.
-    last, pending = depth // GROUP - 1, [Variable(*multiply(line, code.integer(0))) for line in lines]
-    fetch(code_bytes(format))
-    for group in code.range(last):
-        fetch(code_bytes(format))
+    # One sum for each line is too few chains to fill the processor, so each is scaled a turn after it is multiplied.
+    last, pending = count_spans(code, depth) - 1, [Variable(multiply(line, code.integer(0))[0][0]) for line in lines]
+    fetch(span_bytes)
+    for span in code.range(last):
+        fetch(span_bytes)
         for line, total, outputs in zip(lines, pending, totals, strict=True):
-            scale(line, group, [total.value], outputs)
+            scale(line, span, [[total.value]], outputs)
         for line, total in zip(lines, pending, strict=True):
-            (total.value,) = multiply(line, group + 1)
+            total.value = multiply(line, span + 1)[0][0]
     for line, total, outputs in zip(lines, pending, totals, strict=True):
-        scale(line, last, [total.value], outputs)
+        scale(line, last, [[total.value]], outputs)

@@ -1,6 +1,6 @@
 """The instruction sets that the kernels are generated for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding
@@ -8,7 +8,7 @@ import numba
 import torch
 from numba.core.codegen import get_host_cpu_features
 
-from sparsegate.kernels.quantization import GROUP
+from sparsegate.kernels.quantization import Format
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Pairs:
     rounding: str  # makes bf16 of fp32. Like the product, it takes a denormal for zero.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Isa:
     """The register tile of one instruction set: `rows` x `vectors` sums, with registers to spare for the operands.
 
     Operands travel as 32-bit words. A word holds one fp32 value, two bf16 values where there are `pairs`, or four
-    bytes where there are `quads`.
+    bytes where there are `quads`. A kernel for quantised weights is compiled for the one format of its `weights`.
     """
 
     name: str
@@ -43,6 +43,12 @@ class Isa:
     vectors: int
     pairs: Pairs | None = None
     quads: Quads | None = None
+    weights: Format | None = None
+
+    @property
+    def format(self) -> Format:
+        assert self.weights
+        return self.weights
 
     @property
     def per_word(self) -> int:
@@ -52,7 +58,7 @@ class Isa:
     @property
     def chunk(self) -> int:
         """How many numbers of a line are packed at a time."""
-        return GROUP if self.quads else self.lanes * self.per_word
+        return self.format.span if self.quads else self.lanes * self.per_word
 
 
 _AVX512_PAIRS = Pairs("llvm.x86.avx512bf16.dpbf16ps.512", "llvm.x86.avx512bf16.cvtneps2bf16.512")
@@ -64,12 +70,15 @@ NEON = Isa("neon", ("neon",), 4, 9, 2)  # LLVM spills from 24 sums
 
 BY_PREFERENCE = (AVX512_BF16, AVX512, AVX2, NEON)
 
-FOR_CODES = (
+FOR_INTEGERS = (
     Isa("avx512-vnni", ("avx512vnni", "avx512bw"), 16, 12, 2, quads=Quads("llvm.x86.avx512.vpdpbusd.512")),
     Isa("avx-vnni", ("avxvnni", *AVX2.features), 8, 6, 2, quads=Quads("llvm.x86.avx512.vpdpbusd.256")),
     Isa("avx2-bytes", AVX2.features, 8, 6, 2, quads=Quads("llvm.x86.avx2.pmadd.ub.sw", halved=True)),
     Isa("neon-dot", ("dotprod",), 4, 9, 2, quads=Quads("llvm.aarch64.neon.sdot.v4i32.v16i8", signed=True)),
 )
+
+BYTE_SHUFFLES = {16: "llvm.x86.avx512.pshuf.b.512", 8: "llvm.x86.avx2.pshuf.b", 4: "llvm.aarch64.neon.tbl1.v16i8"}
+"""By lanes: an intrinsic that looks each byte of a vector up in a table of 16."""
 
 _ARM_FEATURES = {"dotprod": "dot", "bf16": "bf16"}  # LLVM's names, and torch's
 
@@ -99,9 +108,14 @@ def widest() -> Isa:
 
 
 @cache
-def for_codes() -> Isa | None:
+def for_integers() -> Isa | None:
     """The best set for quantised weights, if any serves."""
-    return next((isa for isa in FOR_CODES if features().issuperset(isa.features)), None)
+    return next((isa for isa in FOR_INTEGERS if features().issuperset(isa.features)), None)
+
+
+@cache
+def with_weights(isa: Isa, format: Format) -> Isa:
+    return replace(isa, name=f"{isa.name}-{format.name}", weights=format)
 
 
 def for_products(dtype: torch.dtype) -> Isa:

@@ -6,23 +6,19 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
-from sparsegate.kernels.cpu.emit import FLOAT32, FORMATS, Code, Variable
+from sparsegate.kernels.cpu.emit import FLOAT16, FLOAT32, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
 from sparsegate.kernels.cpu.runtime import Pointer, Variant, emitted, jit
-from sparsegate.kernels.quantization import GROUP, group_bytes
 
 BY_ROW = -1
 """As a size: the count of the expert's rows. As `expert_stride`: an expert's lines are its rows."""
 
-CODES8, CODES4, ENCODED = range(len(FORMATS), len(FORMATS) + 3)
-"""Formats whose lines are whole groups: quantised weights, and the rows that meet them."""
-
-ENCODED_BYTES = GROUP + 8  # a group's signed bytes, their fp32 scale, and the scale times their sum
-_CODES8_BYTES, _CODES4_BYTES = group_bytes(8), group_bytes(4)
-
 
 class Matrix(NamedTuple):
-    """A line is contiguous. It is a row of the matrix or, if `transposed`, a column. Strides are in bytes."""
+    """A line is contiguous. It is a row of the matrix or, if `transposed`, a column. Strides are in bytes.
+
+    The format is one of `emit.FORMATS` or, for quantised weights and activations, the bytes that 256 numbers take.
+    """
 
     address: Pointer
     format: int
@@ -36,15 +32,14 @@ ABSENT = Matrix(None, 0, 0, None, 0, 0)
 
 
 @jit
-def code_bytes(format: int) -> int:
-    """The size of a group."""
-    return _CODES8_BYTES if format == CODES8 else _CODES4_BYTES if format == CODES4 else ENCODED_BYTES
+def is_quantized(matrix: Matrix) -> bool:
+    return matrix.format > FLOAT16
 
 
 @jit
 def bytes_of(matrix: Matrix, numbers: int) -> int:
-    if matrix.format >= CODES8:
-        return numbers // GROUP * code_bytes(matrix.format)
+    if is_quantized(matrix):
+        return numbers * matrix.format // 256
     return numbers * (4 if matrix.format == FLOAT32 else 2)
 
 

@@ -12,7 +12,7 @@ and both are made of squares of L x L words. `integers` has the orders for quant
 from sparsegate.kernels.cpu import integers
 from sparsegate.kernels.cpu.emit import FORMATS, Code
 from sparsegate.kernels.cpu.lanes import Int, Lanes, transpose
-from sparsegate.kernels.cpu.matrix import ENCODED, ENCODED_BYTES, Matrix, clear, convert, lines_or_zeros, skip
+from sparsegate.kernels.cpu.matrix import Matrix, clear, convert, is_quantized, lines_or_zeros, skip
 from sparsegate.kernels.cpu.runtime import Variant, ceil_div, emitted, jit
 from sparsegate.kernels.cpu.workspace import EDGE, LEFT, RIGHT, ZEROS
 
@@ -43,13 +43,14 @@ def _store_square(code: Code, space: Int, side: int, square: list[Lanes], group:
 
 @emitted
 def _pack_squares(
-    code: Code, space: Int, side: Int, source: Matrix, lines: Int, strip: Int, first: Int, squares: Int, chunks: Int
+    code: Code, space: Int, side: Int, source: Matrix, lines: Int, strip: Int, first: Int, squares: Int, depth: Int
 ) -> None:
     """Pack `squares` squares along the first lines of `source`, the block's `strip` from square `first` on."""
     if code.isa.quads:
         starts = lines_or_zeros(code, source, map(code.integer, range(code.lanes)), lines, space + ZEROS)
-        integers.pack_groups(code, space, side, starts, source.format, strip, squares)
+        integers.pack_spans(code, space, side, starts, strip, depth)
         return
+    chunks = (depth + (code.isa.chunk - 1)) // code.isa.chunk
     for transposed in code.switch(source.transposed, (0, 1)):
         count = code.lanes * (code.isa.per_word if transposed else 1)
         starts = lines_or_zeros(code, source, map(code.integer, range(count)), lines, space + ZEROS)
@@ -64,19 +65,19 @@ def _pack_squares(
 
 
 @emitted
-def packed_bytes(code: Code, format: Int, depth: Int) -> Int:
+def packed_bytes(code: Code, side: Int, depth: Int) -> Int:
     """The size of one packed row."""
     chunks = (depth + (code.isa.chunk - 1)) // code.isa.chunk
     if not code.isa.quads:
         return chunks * code.vector_bytes
-    return chunks * (format < ENCODED).select(integers.PACKED_BYTES, ENCODED_BYTES)
+    format = code.isa.format
+    return chunks * (side < LEFT).select(4 * integers.packed_words(format), integers.rounded_bytes(format))
 
 
 @jit
 def pack(cpu: Variant, space: int, side: int, source: Matrix, rows: int, depth: int) -> None:
     """Pack `source[:rows, :depth]` into the workspace's `LEFT` or `RIGHT`, padded with zeros to whole squares."""
     lanes, _, _, _, chunk = cpu.shape
-    chunks = ceil_div(depth, chunk)
     if source.transposed:
         lines, length, square_lines, square_length = depth, rows, chunk, lanes
     else:
@@ -85,10 +86,10 @@ def pack(cpu: Variant, space: int, side: int, source: Matrix, rows: int, depth: 
     for strip in range(ceil_div(lines, square_lines)):
         part, count = skip(source, strip * square_lines, 0), min(square_lines, lines - strip * square_lines)
         first, squares = 0, whole
-        for edge in range(2 if ragged else 1):
+        for edge in range(2 if ragged and not is_quantized(source) else 1):
             if edge:
                 padded = Matrix(space + EDGE, 0, 128, 0, source.transposed, 0)
                 clear(cpu, padded.address, 0, 1, 128 * count)
                 convert(cpu, padded, skip(part, 0, length - ragged), count, ragged)
                 part, first, squares = padded, whole, 1
-            _pack_squares(cpu, space, side, part, count, strip, first, squares, chunks)
+            _pack_squares(cpu, space, side, part, count, strip, first, squares, depth)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sparsegate.kernels.cpu.emit import CACHE_LINE, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int
-from sparsegate.kernels.cpu.matrix import ENCODED, Matrix, bytes_of, convert, corner, line, plain, skip
+from sparsegate.kernels.cpu.matrix import Matrix, bytes_of, convert, corner, is_quantized, line, plain, skip
 from sparsegate.kernels.cpu.packing import pack, packed_bytes
 from sparsegate.kernels.cpu.runtime import Variant, ceil_div, emitted, jit
 from sparsegate.kernels.cpu.tiles import PIECE, Packed, Sums, add_lines, dot_lines, multiply_tile
@@ -39,7 +39,7 @@ class Product(NamedTuple):
 @jit
 def are_few(rows: int, left: Matrix, right: Matrix) -> bool:
     """Whether packing the right operand would cost more than it saves."""
-    return not left.transposed and rows <= (2 if right.transposed else 5 if left.format == ENCODED else 12)
+    return not left.transposed and rows <= (2 if right.transposed else 5 if is_quantized(left) else 12)
 
 
 @jit
@@ -48,7 +48,7 @@ def multiply_few(cpu: Variant, space: int, product: Product, sums: int) -> None:
     left, right, rows, columns, depth = product
     for k in range(0, depth, RUN):
         length, values, lines = min(RUN, depth - k), skip(left, 0, k), corner(right, 0, k)
-        if left.format != ENCODED:
+        if not is_quantized(left):
             widened = plain(space + LEFT, _FEW_STRIDE)
             convert(cpu, widened, values, rows, length)
             values = widened
@@ -65,7 +65,7 @@ def _block_shape(cpu: Variant, product: Product) -> tuple[int, int]:
     depth = max(product.depth, 1)
     blocks = ceil_div(depth, (SHALLOW_BLOCK if product.right.transposed else DEEP_BLOCK) * per_word)
     depth = ceil_div(depth, blocks * chunk) * chunk
-    return 4 * BLOCK_WORDS // (packed_bytes(cpu, product.right.format, depth) * tile_columns) * tile_columns, depth
+    return 4 * BLOCK_WORDS // (packed_bytes(cpu, RIGHT, depth) * tile_columns) * tile_columns, depth
 
 
 @emitted
@@ -111,7 +111,7 @@ def multiply_many(
     block_columns, block_depth = _block_shape(cpu, product)
     for k in range(0, max(depth, 1), block_depth):
         length = min(block_depth, depth - k)
-        left_bytes, right_bytes = packed_bytes(cpu, left.format, length), packed_bytes(cpu, right.format, length)
+        left_bytes, right_bytes = packed_bytes(cpu, LEFT, length), packed_bytes(cpu, RIGHT, length)
         deepest = k + length == depth
         pack(cpu, space, LEFT, corner(left, 0, k), rows, length)
         for first in range(0, columns, block_columns):
@@ -133,7 +133,7 @@ def multiply_many(
                     multiply_tile(
                         cpu,
                         min(tile_rows, rows - row),
-                        Packed(lefts, rights, length, right.format),
+                        Packed(lefts, rights, length),
                         Sums(partial, sums.resume or k > 0, sums.keep and finished),
                         skip(out, row, column) if finished else plain(partial, SUMS_STRIDE),
                         space + QUEUE + 8 * fetched,

@@ -27,12 +27,13 @@ from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, overload_attribute, register_jitable, register_model
 
-from sparsegate.kernels import activations, quantization
+from sparsegate.kernels import activations
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.cpu import workspace
 from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.isa import Isa
 from sparsegate.kernels.cpu.lanes import I64, Int
+from sparsegate.kernels.quantization import formats
 from sparsegate.machine.threads import parallel, share_cores
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -51,7 +52,7 @@ def jit(function: F) -> F:
 
 
 # Numba's cache watches only the file that defines a kernel, so the rest of its source goes into its type.
-_SOURCES = [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__), Path(quantization.__file__)]
+_SOURCES = [*sorted(Path(__file__).parent.rglob("*.py")), Path(activations.__file__), Path(formats.__file__)]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(file.read_bytes() for file in _SOURCES)).hexdigest()[:16]
 
 

@@ -5,11 +5,10 @@ from torch import Tensor
 
 from sparsegate import torch_internals
 from sparsegate.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
-from sparsegate.kernels.cpu.matrix import BY_ROW, CODES4, CODES8, Matrix
+from sparsegate.kernels.cpu.matrix import BY_ROW, Matrix
 from sparsegate.kernels.storage import address
 
 FORMAT_OF = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
-FORMAT_OF |= {torch.int8: CODES8, torch.uint8: CODES4}
 _WORTH_THREADS = 1 << 16
 
 
@@ -28,7 +27,8 @@ def strided(matrix: Tensor, order: Tensor | None = None, transposed: bool = Fals
     if matrix.stride(1) != 1 or torch_internals.is_lazy(matrix):
         matrix = contiguous(matrix)
     address(matrix)
-    return Matrix(matrix, FORMAT_OF[matrix.dtype], matrix.stride(0) * matrix.itemsize, order, transposed, BY_ROW)
+    format = 0 if matrix.dtype == torch.uint8 else FORMAT_OF[matrix.dtype]  # a kernel for blocks knows their format
+    return Matrix(matrix, format, matrix.stride(0) * matrix.itemsize, order, transposed, BY_ROW)
 
 
 def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,12 +1,13 @@
 """The innermost loops of a product: a register tile for many rows, and two that stream the weights for a few."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from sparsegate.kernels.cpu import integers
 from sparsegate.kernels.cpu.emit import CACHE_LINE, FLOAT32, FORMATS, Code, Totals, Variable
 from sparsegate.kernels.cpu.lanes import Int
-from sparsegate.kernels.cpu.matrix import CODES4, CODES8, Matrix, line, lines_or_zeros
+from sparsegate.kernels.cpu.matrix import Matrix, line, lines_or_zeros
 from sparsegate.kernels.cpu.runtime import emitted
 from sparsegate.kernels.cpu.workspace import SUMS_STRIDE
 
@@ -22,7 +23,6 @@ class Packed(NamedTuple):
     left: int
     right: int
     depth: int
-    format: int  # that the right one came in
 
 
 class Sums(NamedTuple):
@@ -33,9 +33,7 @@ class Sums(NamedTuple):
     keep: bool  # whether they also get a result that goes elsewhere
 
 
-def _add_tile(
-    code: Code, totals: Totals, left: Int, right: Int, depth: Int, format: Int, fetch: Callable[[], None]
-) -> None:
+def _add_tile(code: Code, totals: Totals, left: Int, right: Int, depth: Int, fetch: Callable[[], None]) -> None:
     """Add the product of packed operands to a tile of totals."""
     isa = code.isa
 
@@ -74,10 +72,10 @@ def multiply_tile(
                 code.prefetch(piece + offset)
             fetched.value += 1
 
-    left, right, depth, format = map(code.integer, packed)
+    left, right, depth = map(code.integer, packed)
     step = isa.rows // 3  # short tiles come in three heights, and compute a few rows that they do not store
     for height in code.switch((rows + step - 1) // step * step, (step, 2 * step, 3 * step)):
-        (integers.add_tile if isa.quads else _add_tile)(code, totals[:height], left, right, depth, format, fetch)
+        (integers.add_tile if isa.quads else _add_tile)(code, totals[:height], left, right, depth, fetch)
 
     places = [
         (total, code.integer(sums.address) + i * SUMS_STRIDE + j * code.vector_bytes)
@@ -98,7 +96,7 @@ def multiply_tile(
 
 
 def _add_dots(
-    code: Code, totals: Totals, rows: list[Int], lines: list[Int], depth: Int, format: int, fetch: Callable[[int], None]
+    code: Code, totals: Totals, rows: list[Int], lines: list[Int], depth: Int, fetch: Callable[[int], None], format: int
 ) -> None:
     """Add each fp32 row's product with each line to the lanes of `totals[line][row]`."""
     size = 4 if format == FLOAT32 else 2
@@ -120,7 +118,6 @@ def dot_lines(
     The four lines lie a quarter of the matrix apart, so that each is part of one long forward read. The processor's
     own prefetcher then keeps memory at its full rate, which it does not for neighbouring lines.
     """
-    add, formats = (integers.add_dots, (CODES8, CODES4)) if code.isa.quads else (_add_dots, FORMATS)
     tallest = 3 if code.isa.quads else code.isa.rows * code.isa.vectors // 4
     passes, quarter = (rows + tallest - 1) // tallest, (columns + 3) // 4
     lead, ahead = (passes - 1) * right.stride // passes + _LEAD, Variable(code.integer(0))
@@ -133,14 +130,15 @@ def dot_lines(
                 code.prefetch(start + ahead.value + offset, level=1)
         ahead.value += code.integer(consumed) // passes
 
-    for format in code.switch(right.format, formats):
+    for format in [0] if code.isa.quads else code.switch(right.format, FORMATS):
+        add = integers.add_dots if code.isa.quads else partial(_add_dots, format=format)
         for column in code.range(quarter):
             numbers = [column + quarter * j for j in range(4)]
             lines[:], ahead.value = lines_or_zeros(code, right._replace(order=0), numbers, columns, zeros), lead
             for first in code.range(rows, tallest):
                 for height in code.switch((rows - first).at_most(tallest), range(1, tallest + 1)):
                     totals = [[Variable(code.zeros) for _ in range(height)] for _ in lines]
-                    add(code, totals, [line(code, left, first + i) for i in range(height)], lines, depth, format, fetch)
+                    add(code, totals, [line(code, left, first + i) for i in range(height)], lines, depth, fetch)
                     for number, outputs in zip(numbers, totals, strict=True):
                         for i, total in enumerate(outputs):
                             code.add_sum(sums + (first + i) * SUMS_STRIDE + number * 4, total.value)

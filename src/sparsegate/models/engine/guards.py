@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from sparsegate import torch_internals
+from sparsegate.kernels.quantization import stored
 
 _SETTING = bool | int | float | str | BaseModel | None
 _WHOLE_BELOW, _SAMPLES = 1 << 14, 256  # bytes
@@ -81,7 +82,7 @@ def _tables(model: nn.Module) -> list[dict[str, Any]]:
 
 def _weights(model: nn.Module) -> list[Tensor]:
     """Those that have memory of their own."""
-    members = chain.from_iterable(table.values() for table in _tables(model))
+    members = map(stored, chain.from_iterable(table.values() for table in _tables(model)))
     return [each for each in members if type(each) in (Tensor, nn.Parameter) and not each.is_meta]
 
 

@@ -11,15 +11,17 @@ from sparsegate.kernels.cpu.lanes import Int, Lanes
 from sparsegate.kernels.cpu.matrix import Matrix
 from sparsegate.kernels.cpu.runtime import Kernel
 from sparsegate.kernels.cpu.tensors import threads_for
+from sparsegate.kernels.quantization import Format
 
 RUN_OF_ROWS = 32
 
 
-def launch(kernel: Kernel, like: Tensor, /, **arguments: Any) -> None:
+def launch(kernel: Kernel, like: Tensor, weights: Format | None = None, /, **arguments: Any) -> None:
     """Launch a kernel whose arguments include `rows` and `width`, which are those of `like` [..., width]."""
     rows, width = like.shape[:-1].numel(), like.shape[-1]
     threads = threads_for(8 * rows * width) if rows > RUN_OF_ROWS else 1
-    kernel.launch(isa.widest(), threads, rows=rows, width=width, **arguments)
+    target = isa.with_weights(isa.widest(), weights) if weights else isa.widest()
+    kernel.launch(target, threads, rows=rows, width=width, **arguments)
 
 
 def claimed_rows(code: Code, args: Any) -> Iterator[Int]:

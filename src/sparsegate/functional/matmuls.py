@@ -1,6 +1,7 @@
 """The experts op, and dense layers on the same kernels."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from sparsegate.functional.fusion import is_capturing
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import suits_torch_linear
 from sparsegate.kernels.flow import Projection
+from sparsegate.kernels.quantization import QuantizedTensor, is_quantized
 
 
 def experts(
@@ -56,18 +58,28 @@ def experts(
         [T, D], in the dtype that a linear layer would give.
     """
     dtype = compute_dtype(x, up=up, down=down)
-    first = Projection(up, up_bias, *(up_lora or (None, None)))
-    second = Projection(down, down_bias, *(down_lora or (None, None)))
+    up_extras, down_extras = (up_bias, *(up_lora or (None, None))), (down_bias, *(down_lora or (None, None)))
     if isinstance(activation, str):
         activation = Activation.of(activation)
     if post is not None or not isinstance(activation, Activation):
+        first, second = Projection(up, *up_extras), Projection(down, *down_extras)
         return _unfused(x, expert_ids, weights, first, second, activation, post, backend, dtype)
     if max_rows is not None and max_rows < 0:
         raise ValueError(f"max_rows={max_rows} is negative; give a count of pairs, or leave it out.")
     rows = expert_ids.numel() if max_rows is None else min(max_rows, expert_ids.numel())
-    tensors = (x, weights, *first, *second)
-    arguments = (*tensors, expert_ids, rows, activation.key, backend, dtype)
+    (up, up_key), (down, down_key) = _operand(up), _operand(down)
+    tensors = (x, weights, up, *up_extras, down, *down_extras)
+    arguments = (*tensors, expert_ids, rows, activation.key, up_key, down_key, backend, dtype)
     return operators.tracked_experts(*arguments)[0] if _needs_grad(tensors) else operators.experts(*arguments)
+
+
+def _operand(weight: Tensor) -> tuple[Tensor, str]:
+    """A weight as an operator takes it: a plain tensor and, if it is quantised, its key."""
+    if not isinstance(weight, QuantizedTensor):
+        return weight, ""
+    if weight.requires_grad:
+        raise ValueError(f"{weight} requires a gradient, but cannot have one; freeze it, and train LoRA on it.")
+    return weight.blocks, weight.key
 
 
 def _needs_grad(tensors: tuple[Tensor | None, ...]) -> bool:
@@ -76,9 +88,13 @@ def _needs_grad(tensors: tuple[Tensor | None, ...]) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
-def _project(x: Tensor, layer: Projection, expert_ids: Tensor | None, backend: str, dtype: torch.dtype) -> Tensor:
-    operator = operators.tracked_linear if _needs_grad((x, *layer)) else operators.linear
-    return operator(x, *layer, expert_ids, backend, dtype)
+def _project(x: Tensor, layer: Projection, expert_ids: Tensor, backend: str, dtype: torch.dtype) -> Tensor:
+    weight, key = _operand(layer.weight)
+    return _linear((x, weight, *layer[1:]), expert_ids, key, backend, dtype)
+
+
+def _linear(tensors: tuple[Tensor | None, ...], *others: Any) -> Tensor:
+    return (operators.tracked_linear if _needs_grad(tensors) else operators.linear)(*tensors, *others)
 
 
 def _unfused(
@@ -113,13 +129,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
         backend == "torch" or (backend == "auto" and suits_torch_linear(x, weight) and not is_capturing())
     ):
         return torch.nn.functional.linear(x, weight, bias)
-    layer = Projection(weight[None], None if bias is None else bias[None])
-    rows = x[None] if x.dim() == 1 else x.flatten(0, -2)
-    out = _project(rows, layer, None, backend, compute_dtype(x, weight=weight))
-    return out.view(*x.shape[:-1], weight.shape[0])
+    (stack, key), rows = _operand(weight), x[None] if x.dim() == 1 else x.flatten(0, -2)
+    tensors = rows, stack[None], None if bias is None else bias[None], None, None
+    out = _linear(tensors, None, key, backend, compute_dtype(x, weight=weight))
+    return out if rows is x else out.view(*x.shape[:-1], weight.shape[0])
 
 
 def _torch_accepts(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if is_quantized(weight):
+        return False
     if weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype):
         return True
     return weight.is_floating_point() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
