@@ -7,7 +7,7 @@ from sparsegate.kernels.cpu import isa
 
 
 def describe():
-    names = " / ".join(isa.for_products(dtype).name for dtype in (torch.float32, torch.bfloat16))
+    names = " / ".join(isa.for_matmul(dtype).name for dtype in (torch.float32, torch.bfloat16))
     rates = " / ".join(f"{flops(dtype) / 1e9:.0f}" for dtype in (torch.float32, torch.bfloat16))
     return (
         f"torch {torch.__version__}, {torch.get_num_threads()} threads, {names}. "

@@ -122,7 +122,7 @@ def sweep(options):
     entries = tiles.TABLE[tiles.architecture(options.device), DTYPE.itemsize]
 
     def rows_of(entry):
-        tokens = options.tokens if entry is entries[-1] else entry.product.rows * experts // choices
+        tokens = options.tokens if entry is entries[-1] else entry.matmul.rows * experts // choices
         problem = Problem(layer, choices, tokens)
         groups = TritonGroups.sort(problem.routings[0], experts, tokens * choices, DTYPE)
         x, weights, entry = (
@@ -132,10 +132,10 @@ def sweep(options):
         )
         hidden, pre = groups.activate([(x, up)], None, swiglu, True)
         steps = {
-            "product": lambda: groups.product([(Rows(hidden), down)], None, DTYPE),
+            "matmul": lambda: groups.matmul([(Rows(hidden), down)], None, DTYPE),
             "activate": lambda: groups.activate([(x, up)], None, swiglu, True),
             "activate_backward": lambda: groups.activate_backward([(x, down.mT)], pre, swiglu, weights),
-            "outer": lambda: groups.outer(Rows(pre), x, DTYPE),
+            "weight_gradient": lambda: groups.weight_gradient(Rows(pre), x, DTYPE),
         }
         for step, call in steps.items():
             current, times = getattr(entry, step), {}

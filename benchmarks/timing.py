@@ -50,7 +50,7 @@ def _serve(make_call, arguments, pipe, budget):
 def apart(make_call, *arguments, limit=float("inf"), budget=0.45):
     """Time `make_call(*arguments)()` in a process of its own, and sample that process's memory.
 
-    Some peers take many minutes, and only a process can be stopped inside a product: one whose first call passes
+    Some peers take many minutes, and only a process can be stopped inside a matmul: one whose first call passes
     `limit` seconds is. A call that takes over 30 s is timed once.
     """
     context = multiprocessing.get_context("forkserver")

@@ -137,7 +137,7 @@ def test_a_bfloat16_checkpoint_keeps_its_matrices_and_computes_in_float32(tmp_pa
     expected = sg.load(tmp_path, "float32")(IDS)
     assert model(IDS).dtype == torch.float32
     assert distance(model(IDS), expected) < 2**-7  # a bf16 instruction rounds its input
-    monkeypatch.setattr(isa, "for_products", lambda dtype: isa.widest())
+    monkeypatch.setattr(isa, "for_matmul", lambda dtype: isa.widest())
     assert distance(model(IDS), expected) < 1e-4
 
 

@@ -115,14 +115,14 @@ def test_random_experts_stay_within_their_buffers_in_triton(device, problem):
 
 
 @given(st.integers(1, 30), st.integers(1, 70), st.integers(1, 9), st.sampled_from(["int8", "int4"]), st.booleans())
-def test_quantised_products_and_lookups_stay_within_their_buffers(rows, columns, steps, kind, at_end):
-    x, codes = torch.randn(rows, 32 * steps), functional.quantize(torch.randn(columns, 32 * steps), kind)
+def test_quantised_matmuls_and_lookups_stay_within_their_buffers(rows, columns, steps, kind, at_end):
+    x, quantized = torch.randn(rows, 32 * steps), functional.quantize(torch.randn(columns, 32 * steps), kind)
     ids = torch.randint(columns, (rows,))
     with Guarded(at_end) as guarded:
-        product = functional.linear(guarded.holding(x), codes.with_blocks(guarded.holding(codes.blocks)))
-        looked_up = functional.embedding(guarded.holding(ids), codes.with_blocks(guarded.holding(codes.blocks)))
-    assert torch.equal(product, functional.linear(x, codes))
-    assert torch.equal(looked_up, functional.embedding(ids, codes))
+        matmul = functional.linear(guarded.holding(x), quantized.with_blocks(guarded.holding(quantized.blocks)))
+        looked_up = functional.embedding(guarded.holding(ids), quantized.with_blocks(guarded.holding(quantized.blocks)))
+    assert torch.equal(matmul, functional.linear(x, quantized))
+    assert torch.equal(looked_up, functional.embedding(ids, quantized))
 
 
 @given(st.integers(1, 70), st.integers(1, 40), st.integers(1, 3), st.booleans())

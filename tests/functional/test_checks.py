@@ -81,7 +81,7 @@ def test_the_operator_keeps_the_contract_of_torch_library():
     x, up, down, up_bias, down_bias, weights = (tensor.requires_grad_() for tensor in tensors.values())
     up = cases.laid_out(up.detach(), "transposed").requires_grad_()
     projections = up, up_bias, None, None, down, down_bias, None, None
-    settings = ids.numel(), functional.Activation.of("swiglu").key, "auto", torch.float32
+    settings = ids.numel(), functional.Activation.of("swiglu").key, "", "", "auto", torch.float32
     outcome = torch.library.opcheck(
         torch.ops.sparsegate.tracked_experts, (x, weights, *projections, ids % 3, *settings)
     )

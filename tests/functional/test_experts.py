@@ -139,7 +139,7 @@ def test_huge_pre_activations_stay_finite(backend, make):
 
 
 @pytest.mark.parametrize("tokens", [0, 40])
-def test_callables_run_around_the_products(backend, make, tokens):
+def test_callables_run_around_the_matmuls(backend, make, tokens):
     ids, tensors = make(tokens, gated=False, bias=True, rank=2)
     scales = torch.rand(3, 13)
     ours = partial(cases.call, ids, activation=torch.sin, post=lambda y, e: y.cos() * scales.to(y)[e], backend=backend)

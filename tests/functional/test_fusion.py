@@ -32,11 +32,11 @@ def test_tracing_sees_the_whole_computation(transform):
 
 
 def test_fake_tensors_leave_nothing_behind():
-    ids, codes = torch.tensor([1, 2]), functional.quantize(torch.randn(5, 64), "int8")
-    expected = functional.dequantize(codes)
+    ids, quantized = torch.tensor([1, 2]), functional.quantize(torch.randn(5, 64), "int8")
+    expected = functional.dequantize(quantized)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        assert functional.embedding(ids, codes).shape == (2, 64)
-    assert torch.equal(functional.dequantize(codes), expected)
+        assert functional.embedding(ids, quantized).shape == (2, 64)
+    assert torch.equal(functional.dequantize(quantized), expected)
 
 
 def test_vmap_over_the_experts_is_refused():

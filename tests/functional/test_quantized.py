@@ -36,10 +36,11 @@ def read_by_hand(row, width):
 @pytest.mark.parametrize("width", [32, 128, 352])
 def test_rows_follow_the_documented_layout_and_stay_near_the_weights(kind, width):
     weight = torch.randn(3, 20, width) * 1e-6
-    codes = functional.quantize(weight, kind)
-    assert (codes.shape, codes.nbytes) == (weight.shape, 60 * -(-width // 128) * {"int8": 130, "int4": 66}[kind])
-    assert error(functional.dequantize(codes), weight) < KINDS[kind]
-    assert error(functional.dequantize(codes[1, 7]), read_by_hand(codes[1, 7], width)) < 1e-6
+    quantized = functional.quantize(weight, kind)
+    assert quantized.shape == weight.shape
+    assert quantized.nbytes == 60 * -(-width // 128) * {"int8": 130, "int4": 66}[kind]
+    assert error(functional.dequantize(quantized), weight) < KINDS[kind]
+    assert error(functional.dequantize(quantized[1, 7]), read_by_hand(quantized[1, 7], width)) < 1e-6
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -53,16 +54,16 @@ def test_outliers_constants_and_zeros_survive(kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("backend", ["torch", "cpu"])
 @given(tokens=st.integers(0, 50), d=st.sampled_from([32, 160, 1152]), f=st.sampled_from([64, 96]), extras=st.booleans())
-def test_experts_on_codes_match_the_oracle_on_their_numbers(kind, backend, tokens, d, f, extras):
+def test_experts_on_quantised_weights_match_the_oracle_on_their_numbers(kind, backend, tokens, d, f, extras):
     torch.manual_seed(tokens)
     ids, tensors = cases.make(tokens, d, f, e=2, bias=extras, rank=2 * extras)
-    codes = {name: functional.quantize(tensors.pop(name), kind) for name in ("up", "down")}
-    numbers = {name: functional.dequantize(stack).double() for name, stack in codes.items()}
+    quantized = {name: functional.quantize(tensors.pop(name), kind) for name in ("up", "down")}
+    numbers = {name: functional.dequantize(stack).double() for name, stack in quantized.items()}
     grad = torch.randn(tokens, d)
-    got = oracle.results(partial(cases.call, ids, backend=backend, **codes), tensors, grad)
+    got = oracle.results(partial(cases.call, ids, backend=backend, **quantized), tensors, grad)
     reference = partial(oracle.experts, ids, oracle.ACTIVATIONS["swiglu"], **numbers)
     for name, value in oracle.results(reference, {n: t.double() for n, t in tensors.items()}, grad).items():
-        # The cpu backend rounds the input of each product to 8 bits.
+        # The cpu backend rounds the input of each matmul to 8 bits.
         assert (got[name] - value).norm() <= (3e-2 if backend == "cpu" else 1e-5) * value.norm(), name
 
 
@@ -70,21 +71,21 @@ def test_experts_on_codes_match_the_oracle_on_their_numbers(kind, backend, token
 @pytest.mark.parametrize("rows", [1, 40])
 def test_the_largest_sums_do_not_overflow(kind, rows):
     weight = torch.zeros(5, 128).index_fill(1, torch.tensor([0]), 1)  # every code of a group is then the same
-    codes = functional.quantize(weight, kind)
-    codes.blocks[:, :-2] = 255
+    quantized = functional.quantize(weight, kind)
+    quantized.blocks[:, :-2] = 255
     x = weight[:1].repeat(rows, 1)
     # The inputs' bytes are then all 33 or 34, and round the same way by up to a half.
-    assert error(functional.linear(x, codes), x @ functional.dequantize(codes).T) < 0.5 / 33
+    assert error(functional.linear(x, quantized), x @ functional.dequantize(quantized).T) < 0.5 / 33
 
 
 @pytest.mark.parametrize("rows", [1, 4, 40])
 @pytest.mark.parametrize("pair", [(255, 255), (0, 0), (255, 128)])
 def test_two_large_neighbours_do_not_saturate(rows, pair):
-    codes = functional.quantize(torch.ones(2, 128), "int8")
-    codes.blocks[0, :-2] = torch.tensor([*pair] + [127, 128] * 63)
-    codes.blocks[1, :-2] = 255
-    x = functional.dequantize(codes[:1]).repeat(rows, 1)  # once rotated, it is that pair and next to nothing else
-    assert error(functional.linear(x, codes), x @ functional.dequantize(codes).T) < 1 / 64
+    quantized = functional.quantize(torch.ones(2, 128), "int8")
+    quantized.blocks[0, :-2] = torch.tensor([*pair] + [127, 128] * 63)
+    quantized.blocks[1, :-2] = 255
+    x = functional.dequantize(quantized[:1]).repeat(rows, 1)  # once rotated, it is that pair and next to nothing else
+    assert error(functional.linear(x, quantized), x @ functional.dequantize(quantized).T) < 1 / 64
 
 
 @pytest.mark.parametrize("rows", [3, 40])
@@ -100,8 +101,8 @@ def test_nan_and_zero_inputs_stay_in_their_rows(rows):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("width", [96, 256])
 def test_embedding_reads_quantised_rows(kind, width):
-    codes, ids = functional.quantize(torch.randn(11, width), kind), torch.randint(11, (2, 40))
-    assert error(functional.embedding(ids, codes), functional.dequantize(codes)[ids]) < 1e-6
+    quantized, ids = functional.quantize(torch.randn(11, width), kind), torch.randint(11, (2, 40))
+    assert error(functional.embedding(ids, quantized), functional.dequantize(quantized)[ids]) < 1e-6
 
 
 @pytest.mark.parametrize("bad", [-1, 11])

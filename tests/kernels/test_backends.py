@@ -12,10 +12,10 @@ def pretend(monkeypatch):
     """Replace a fact about the machine for one test."""
 
     def forget():
-        backends._cpu_obstacle.cache_clear()
+        backends._why_not_cpu.cache_clear()
         backends._has_matrix_unit.cache_clear()
         backends._has_grouped_mm.cache_clear()
-        backends._triton_obstacle.cache_clear()
+        backends._why_not_triton.cache_clear()
 
     forget()
     yield monkeypatch.setattr

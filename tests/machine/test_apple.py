@@ -55,7 +55,7 @@ class Operators(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", [*PRESETS, "dense", "lora-int4-unfinished"])
 def test_training_and_generation_use_no_operator_that_mps_lacks(kind, lacking, monkeypatch):
-    monkeypatch.setattr(backends, "_cpu_obstacle", lambda device, dtype: "cannot read tensors on mps")
+    monkeypatch.setattr(backends, "_why_not_cpu", lambda device, dtype: "cannot read tensors on mps")
     monkeypatch.setattr("sparsegate.functional.operators.graph_runner", lambda *_: None)
     if (STORED / kind).exists():
         model = sg.load(STORED / kind)

@@ -1,7 +1,6 @@
 """The experts op and the pure losses: functions of tensors, with no state."""
 
 from sparsegate.functional.attention import attention, attention_page, packed_attention
-from sparsegate.functional.embedding import embedding
 from sparsegate.functional.losses import (
     balance_loss,
     competitive_loss,
@@ -11,7 +10,7 @@ from sparsegate.functional.losses import (
     z_loss,
 )
 from sparsegate.functional.matmuls import experts, grouped_linear, linear
-from sparsegate.functional.rowwise import linear_cross_entropy, rms_norm, rotary, rotary_angles
+from sparsegate.functional.rowwise import embedding, linear_cross_entropy, rms_norm, rotary, rotary_angles
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import choose_backend, has_fast_bfloat16
 from sparsegate.kernels.quantization import QuantizedTensor, dequantize, is_quantized, quantize

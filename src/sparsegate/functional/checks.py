@@ -14,7 +14,7 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:
     """The dtype that torch's linear would compute and answer in, autocast included.
 
-    Unlike it, fp32 activations may meet narrower weights: what lies between the products then stays in fp32.
+    Unlike it, fp32 activations may meet narrower weights: what lies between the matmuls then stays in fp32.
     """
     if is_transformed():  # torch would silently give a registered operator no gradient
         raise NotImplementedError(

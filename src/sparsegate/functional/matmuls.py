@@ -44,7 +44,7 @@ def experts(
         weights: [T, K].
         up: [E, 2F, D] with the gate rows first, or [E, F, D] for an activation with no gate.
         down: [E, D, F].
-        activation: "swiglu", "geglu", "relu", "gelu", "relu2" or an `Activation`, which are fused with the products;
+        activation: "swiglu", "geglu", "relu", "gelu", "relu2" or an `Activation`, which are fused with the matmuls;
             or any row-wise function from [T * K, 2F or F] to [T * K, F], which is not.
         backend: "auto", "cpu", "triton" or "torch".
         up_bias: [E, 2F or F].
@@ -108,7 +108,7 @@ def _unfused(
     backend: str,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The two grouped products with the caller's functions around them, one row per pair."""
+    """The two grouped matmuls with the caller's functions around them, one row per pair."""
     operators.check_experts(x, expert_ids, weights, up, down)
     (tokens, width), choices, num_experts = x.shape, expert_ids.shape[1], up.weight.shape[0]
     ids = expert_ids.reshape(-1, 1)

@@ -177,7 +177,7 @@ def _linear(x: Tensor, *arguments: Any) -> Tensor:
     call = _Linear(x, *arguments)
     groups = call.groups()
     terms = call.layer.terms(groups, Rows(x, call.routed))
-    return call.to_tokens(groups, groups.product(terms, call.layer.bias, call.dtype))
+    return call.to_tokens(groups, groups.matmul(terms, call.layer.bias, call.dtype))
 
 
 def _fake_linear(x: Tensor, *arguments: Any) -> Tensor:
@@ -190,7 +190,7 @@ def _linear_backward(wanted: list[bool], grad: Tensor, x: Tensor, *arguments: An
     check("grad", grad, "[T, N]", call.shape, x)
     groups = call.groups()
     back = call.layer.transposed(groups).terms(groups, Rows(grad, call.routed))
-    d_x = call.to_tokens(groups, groups.product(back, None, x.dtype)) if wanted[0] else None
+    d_x = call.to_tokens(groups, groups.matmul(back, None, x.dtype)) if wanted[0] else None
     d_layer = call.layer.gradients(groups, back, Rows(x, call.routed), x.new_ones(len(x)), wanted[1:])
     return [each for each in (d_x, *d_layer) if each is not None]
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function
 
+from sparsegate.functional.checks import INTEGERS
 from sparsegate.functional.derivatives import Gradients, first_derivative
 from sparsegate.functional.fusion import can_fuse, is_capturing, kernels
 from sparsegate.functional.matmuls import linear
+from sparsegate.kernels.quantization import is_quantized, stored
 
 IGNORED = -100
 
@@ -103,8 +105,29 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, backend: st
     if backend == "torch" or not can_fuse(x, weight):
         logits = linear(x, weight, backend=backend)
         return torch.nn.functional.cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), targets)
-    if not (scored := targets != IGNORED).all():  # a prompt or padding need not go through the largest product
+    if not (scored := targets != IGNORED).all():  # a prompt or padding need not go through the largest matmul
         x, targets = x[scored], targets[scored]
     if (bad := targets[(targets < 0) | (targets >= len(weight))]).numel():
         raise ValueError(f"the target {bad[0].item()} is not in the vocabulary; use 0 to {len(weight) - 1}, or -100.")
     return _CrossEntropy.apply(linear(x, weight, backend=backend), targets).mean()
+
+
+def embedding(ids: Tensor, weight: Tensor) -> Tensor:
+    """The rows `ids` [...] of weight [V, D]. A quantised weight gives fp32, and so does a 16-bit one on a CPU."""
+    if _can_look_up(ids, weight):
+        from sparsegate.kernels.cpu import quantized
+
+        return quantized.lookup(ids, weight)
+    rows = torch.nn.functional.embedding(ids, weight)
+    return rows.float() if is_quantized(weight) or (weight.device.type == "cpu" and weight.itemsize == 2) else rows
+
+
+def _can_look_up(ids: Tensor, weight: Tensor) -> bool:
+    return (
+        not (weight.requires_grad and torch.is_grad_enabled())
+        and ids.dtype in INTEGERS
+        and weight.dim() == 2
+        and stored(weight).stride(1) == 1
+        and can_fuse(ids, dtype=torch.float32)
+        and can_fuse(stored(weight), dtype=torch.float32 if is_quantized(weight) else None)
+    )

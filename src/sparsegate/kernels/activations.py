@@ -1,4 +1,4 @@
-"""What happens between an expert's two products, described once for every backend.
+"""What happens between an expert's two matmuls, described once for every backend.
 
 The formulas use only arithmetic and a few of `torch.Tensor`'s methods. Given tensors they compute; given a backend's
 own value type they emit its code; given `Dual` numbers of either they also yield the derivative.
@@ -33,7 +33,7 @@ class Activation:
 
     Attributes:
         function: "silu", "gelu", "gelu_tanh", "relu" or "relu2" (squared ReLU).
-        gated: whether the first product gives 2F columns, gate and up, or F.
+        gated: whether the first matmul gives 2F columns, gate and up, or F.
         interleaved: whether gate and up columns alternate. By default all gate columns come first.
         sharpness: scales what the function's switch reads: SiLU becomes `gate * sigmoid(sharpness * gate)`.
         gate_limit: caps the gate before the function.
@@ -83,7 +83,7 @@ class Activation:
 
     @property
     def inputs(self) -> int:
-        """How many columns of the first product make one column of the result."""
+        """How many columns of the first matmul make one column of the result."""
         return 2 if self.gated else 1
 
     def __call__(self, pre: Tensor) -> Tensor:

@@ -29,11 +29,11 @@ def choose_backend(backend: str, device: torch.device | str, dtype: torch.dtype,
         raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(BACKENDS)}.")
     if backend == "torch":
         return backend
-    obstacle = (_triton_obstacle if backend == "triton" else _cpu_obstacle)(device, dtype)
+    reason = (_why_not_triton if backend == "triton" else _why_not_cpu)(device, dtype)
     if backend == "auto":
-        return "torch" if obstacle or (rows >= _MATRIX_UNIT_ROWS and _has_matrix_unit(dtype)) else "cpu"
-    if obstacle:
-        raise ValueError(f"the {backend} backend {obstacle}; use backend='auto' or 'torch'.")
+        return "torch" if reason or (rows >= _MATRIX_UNIT_ROWS and _has_matrix_unit(dtype)) else "cpu"
+    if reason:
+        raise ValueError(f"the {backend} backend {reason}; use backend='auto' or 'torch'.")
     return backend
 
 
@@ -45,7 +45,7 @@ def groups_class(backend: str, device: torch.device, dtype: torch.dtype, rows: f
 
 
 def suits_torch_linear(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Whether a dense product is better left to torch: off the CPU, or in fp32 and too small to repay a call."""
+    """Whether a dense matmul is better left to torch: off the CPU, or in fp32 and too small to repay a call."""
     if x.device.type != "cpu":
         return True
     if (
@@ -86,7 +86,7 @@ def _cpu_groups() -> type[Groups]:
 
 
 @cache
-def _cpu_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | None:
+def _why_not_cpu(device: torch.device | str, dtype: torch.dtype) -> str | None:
     if torch.device(device).type != "cpu":
         return f"cannot read tensors on {device}"
     if dtype not in _KERNEL_DTYPES:
@@ -109,7 +109,7 @@ def _triton_groups() -> type[Groups]:
 
 
 @cache
-def _triton_obstacle(device: torch.device | str, dtype: torch.dtype) -> str | None:
+def _why_not_triton(device: torch.device | str, dtype: torch.dtype) -> str | None:
     if dtype not in _KERNEL_DTYPES:
         return f"does not compute in {dtype}"
     if importlib.util.find_spec("triton") is None:

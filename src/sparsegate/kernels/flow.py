@@ -25,14 +25,16 @@ class Projection(NamedTuple):
 
     def terms(self, groups: Groups, rows: Rows) -> list[Term]:
         """The terms whose sum is the layer's output, less the bias."""
-        weight = groups.decode(self.weight) if is_quantized(self.weight) and not groups.reads_codes else self.weight
+        weight = self.weight
+        if is_quantized(weight) and not groups.reads_quantized:
+            weight = groups.dequantize(weight)
         if self.lora_a is None or self.lora_b is None:
             return [(rows, weight)]
         return [(rows, weight), (_thin(groups, rows, self.lora_a), self.lora_b)]
 
     def transposed(self, groups: Groups) -> "Projection":
         """The map from the output's gradient to the input's. Quantised weights serve a sum along rows only."""
-        weight = groups.decode(self.weight) if is_quantized(self.weight) else self.weight
+        weight = groups.dequantize(self.weight) if is_quantized(self.weight) else self.weight
         if self.lora_a is None or self.lora_b is None:
             return Projection(weight.mT)
         return Projection(weight.mT, None, self.lora_b.mT, self.lora_a.mT)
@@ -50,14 +52,14 @@ class Projection(NamedTuple):
         weight = bias = lora_a = lora_b = None
         grad = back[0][0]
         if wanted[0]:
-            weight = _outer_like(self.weight, groups, grad, inputs)
+            weight = _gradient_like(self.weight, groups, grad, inputs)
         if wanted[1] and self.bias is not None:
-            bias = groups.outer(Rows(bias_input[:, None]), grad, self.bias.dtype)[:, 0]
+            bias = groups.weight_gradient(Rows(bias_input[:, None]), grad, self.bias.dtype)[:, 0]
         if self.lora_a is not None and self.lora_b is not None:
             if wanted[2]:
-                lora_a = _outer_like(self.lora_a, groups, back[1][0], inputs)
+                lora_a = _gradient_like(self.lora_a, groups, back[1][0], inputs)
             if wanted[3]:
-                lora_b = _outer_like(self.lora_b, groups, grad, _thin(groups, inputs, self.lora_a))
+                lora_b = _gradient_like(self.lora_b, groups, grad, _thin(groups, inputs, self.lora_a))
         return [weight, bias, lora_a, lora_b]
 
 
@@ -66,14 +68,14 @@ def is_transposed(stack: Tensor) -> bool:
     return stack.dim() == 3 and stack.stride(1) == 1 and stack.stride(2) != 1
 
 
-def _outer_like(stack: Tensor, groups: Groups, left: Rows, right: Rows) -> Tensor:
+def _gradient_like(stack: Tensor, groups: Groups, left: Rows, right: Rows) -> Tensor:
     if is_transposed(stack):
-        return groups.outer(right, left, stack.dtype).mT
-    return groups.outer(left, right, stack.dtype)
+        return groups.weight_gradient(right, left, stack.dtype).mT
+    return groups.weight_gradient(left, right, stack.dtype)
 
 
 def _thin(groups: Groups, rows: Rows, stack: Tensor) -> Rows:
-    return Rows(groups.product([(rows, stack)], None, groups.dtype))
+    return Rows(groups.matmul([(rows, stack)], None, groups.dtype))
 
 
 def forward(
@@ -81,7 +83,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The output [T, D] and, if `keep`, the pre-activations: all that `backward` needs beyond the inputs."""
     hidden, pre = groups.activate(up.terms(groups, Rows(x, by_token=True)), up.bias, activation, keep)
-    outputs = groups.product(down.terms(groups, Rows(hidden)), down.bias, groups.addend_dtype)
+    outputs = groups.matmul(down.terms(groups, Rows(hidden)), down.bias, groups.addend_dtype)
     return groups.combine(outputs, weights, groups.dtype), pre
 
 
@@ -112,12 +114,12 @@ def backward(
     d_x = d_weights = None
     if want_weights:
         if down.bias is not None:
-            d_row_weights += groups.product([(grad_rows, down.bias[:, None])], None, groups.sum_dtype)[:, 0]
+            d_row_weights += groups.matmul([(grad_rows, down.bias[:, None])], None, groups.sum_dtype)[:, 0]
         d_weights = groups.to_pairs(d_row_weights).to(weights.dtype)
     if not (want_x or any(want_up)):
         return [d_x, d_weights, *(None for _ in up), *d_down]
     back = up.transposed(groups).terms(groups, Rows(d_pre))
     if want_x:
-        d_x = groups.combine(groups.product(back, None, groups.addend_dtype), None, x.dtype)
+        d_x = groups.combine(groups.matmul(back, None, groups.addend_dtype), None, x.dtype)
     d_up = up.gradients(groups, back, Rows(x, by_token=True), row_weights.new_ones(len(row_weights)), want_up)
     return [d_x, d_weights, *d_up, *d_down]

@@ -30,7 +30,7 @@ class Groups(ABC):
     """One call's pairs, sorted by expert. Sums are in fp32 or wider, and their order depends on the inputs alone.
 
     Attributes:
-        dtype: the precision of the products' operands and of the rows that pass between steps.
+        dtype: the precision of the matmuls' operands and of the rows that pass between steps.
         pair_of_row: [R], each row's index into the flattened [T, K]; 0 for an unused row.
         row_of_pair: [T, K], each pair's row; R for a pair with no expert.
     """
@@ -38,7 +38,7 @@ class Groups(ABC):
     dtype: torch.dtype
     pair_of_row: Tensor
     row_of_pair: Tensor
-    reads_codes = False  # whether a term may hold a quantised stack
+    reads_quantized = False  # whether a term may hold a quantised stack
 
     @classmethod
     @abstractmethod
@@ -48,17 +48,17 @@ class Groups(ABC):
     @classmethod
     @abstractmethod
     def dense(cls, like: Tensor, dtype: torch.dtype) -> "Groups":
-        """One expert that takes every row of `like`, in order. Serves `product` and `outer`."""
+        """One expert that takes every row of `like`, in order. Serves `matmul` and `weight_gradient`."""
 
     @abstractmethod
-    def product(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def matmul(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         """[R, N]: the sum of the terms and of `bias` [E, N]."""
 
     @abstractmethod
     def activate(
         self, terms: Sequence[Term], bias: Tensor | None, activation: Activation, keep: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """The activation [R, F] of a product and, if `keep`, the product itself."""
+        """The activation [R, F] of a matmul and, if `keep`, the matmul itself."""
 
     @abstractmethod
     def activate_backward(
@@ -71,7 +71,7 @@ class Groups(ABC):
         """
 
     @abstractmethod
-    def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
+    def weight_gradient(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
         """[E, M, N]: the outer products of `left` [R, M] and `right` [R, N], summed over each expert's rows."""
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Groups(ABC):
         """The precision of the rows that `combine` sums. On a GPU, writing them wide would cost too much traffic."""
         return self.sum_dtype
 
-    def decode(self, stack: QuantizedTensor) -> Tensor:
+    def dequantize(self, stack: QuantizedTensor) -> Tensor:
         """A quantised stack, as floats."""
         return dequantize(stack)
 

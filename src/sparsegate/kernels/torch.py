@@ -1,4 +1,4 @@
-"""The `torch` backend: one of torch's products per expert on any device, or `grouped_mm` where that is one kernel."""
+"""The `torch` backend: one of torch's matmuls per expert on any device, or `grouped_mm` where that is one kernel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _MAX_GROUPS = 1024  # `grouped_mm` takes fewer
 
 @dataclass
 class _Unfused(Groups):
-    """The steps that are torch's element-wise operations around a product."""
+    """The steps that are torch's element-wise operations around a matmul."""
 
     dtype: torch.dtype
     pair_of_row: Tensor
@@ -27,13 +27,13 @@ class _Unfused(Groups):
     def activate(
         self, terms: Sequence[Term], bias: Tensor | None, activation: Activation, keep: bool
     ) -> tuple[Tensor, Tensor | None]:
-        pre = self.product(terms, bias, self.dtype)
+        pre = self.matmul(terms, bias, self.dtype)
         return activation(pre.to(self.sum_dtype)).to(self.dtype), pre if keep else None
 
     def activate_backward(
         self, terms: Sequence[Term], pre: Tensor, activation: Activation, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        grad = self.product(terms, None, self.sum_dtype)
+        grad = self.matmul(terms, None, self.sum_dtype)
         value, slopes = activation.value_and_slopes(*activation.split(pre.to(self.sum_dtype)))
         d_weights = (grad * value).sum(1)  # vecdot would follow autocast
         grad *= weights[:, None]
@@ -50,7 +50,7 @@ class _Unfused(Groups):
 @dataclass
 class TorchGroups(_Unfused):
     offsets: list[int]  # each expert's first row, and the count of live rows
-    reads_codes = True
+    reads_quantized = True
 
     @classmethod
     def sort(cls, expert_ids: Tensor, num_experts: int, max_rows: int, dtype: torch.dtype) -> Groups:
@@ -69,7 +69,7 @@ class TorchGroups(_Unfused):
         rows = torch.arange(len(like), device=like.device)
         return cls(dtype, rows, rows[:, None], [0, len(like)])
 
-    def product(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def matmul(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         (first, stack), *others = [(self._gather(rows), stack) for rows, stack in terms]
         out = first.new_empty(len(first), stack.shape[1])
         out[self.offsets[-1] :] = 0
@@ -86,7 +86,7 @@ class TorchGroups(_Unfused):
         matrix = dequantize(stack.with_blocks(stack.blocks[expert])) if is_quantized(stack) else stack[expert]
         return matrix.to(self.dtype)
 
-    def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
+    def weight_gradient(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
         lefts, rights = self._gather(left), self._gather(right)
         out = lefts.new_empty(len(self.offsets) - 1, lefts.shape[1], rights.shape[1])
         for expert, (start, stop) in enumerate(pairwise(self.offsets)):
@@ -138,7 +138,7 @@ class GroupedMmGroups(_Unfused):
     def addend_dtype(self) -> torch.dtype:
         return self.dtype
 
-    def product(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def matmul(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         out, *others = (self._times(self._gather(rows), stack.to(self.dtype)) for rows, stack in terms)
         for other in others:
             out += other
@@ -146,7 +146,7 @@ class GroupedMmGroups(_Unfused):
             out += bias.index_select(0, self.expert_of_row)
         return out.to(dtype).contiguous()
 
-    def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
+    def weight_gradient(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
         lefts, rights = self._gather(left), self._gather(right)
         height, width = lefts.shape[1], rights.shape[1]
         if not (lefts.numel() and rights.numel()):

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsegate as sg
-from sparsegate.hf import quantize_experts
 from sparsegate.hf.introspection import find_blocks
 from sparsegate.layers import PRESETS
 from tests.analysis.sizing import configs
@@ -136,13 +135,6 @@ def test_the_bytes_of_a_checkpoint_are_those_that_quantize_writes(kind, tmp_path
     size = sg.size(tmp_path / "theirs" / "config.json")
     assert (size.precision, size.total_parameters) == ("bfloat16", model.num_parameters())
     assert size.weight_bytes[kind] == stored_bytes(sg.quantize(tmp_path / "theirs", tmp_path / kind, kind))
-
-
-def test_in_transformers_only_the_experts_are_quantised():
-    model = tiny_model("gpt_oss").bfloat16()
-    size = sg.size(model.config.to_dict())
-    quantize_experts(model, "int4")
-    assert size.weight_bytes["int4"] == sum(each.nbytes for each in model.state_dict().values())
 
 
 def stored_bytes(folder):

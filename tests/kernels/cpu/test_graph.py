@@ -47,7 +47,7 @@ def test_other_tensors_of_the_same_layouts_give_the_bits_of_a_full_call(tokens, 
         tensors["weights"] = tensors["weights"].to(dtype)
         for name in ("up", "down") if quantized else ():
             tensors[name] = functional.quantize(tensors[name], "int4")
-        tensors |= {name: cases.laid_out(each, layout) for name, each in tensors.items() if each.is_floating_point()}
+        tensors |= {name: cases.laid_out(each, layout) for name, each in tensors.items() if type(each) is torch.Tensor}
         with mode():
             outputs.append(cases.call(ids, **tensors))
         expected.append(eagerly(ids, tensors))
@@ -121,10 +121,10 @@ def test_arguments_that_were_one_tensor_may_later_be_two(known, replays):
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_quantised_weights_that_must_be_copied_are_not_read_as_floats(kind):
-    x, codes = torch.randn(1, 64), functional.quantize(torch.randn(8, 64), kind)
-    apart = codes.with_blocks(torch.stack([codes.blocks, codes.blocks], -1)[..., 0])
+    x, quantized = torch.randn(1, 64), functional.quantize(torch.randn(8, 64), kind)
+    apart = quantized.with_blocks(torch.stack([quantized.blocks, quantized.blocks], -1)[..., 0])
     for _ in range(3):
-        assert torch.equal(functional.linear(x, apart), functional.linear(x, codes))
+        assert torch.equal(functional.linear(x, apart), functional.linear(x, quantized))
 
 
 def test_a_call_works_on_where_the_system_refuses_its_blanks(known, monkeypatch):

@@ -49,7 +49,7 @@ def dtypes(request, monkeypatch):
         chosen = dataclasses.replace(chosen, name="emulated")
         monkeypatch.setattr(Code, "add_words", add_pairs_in_fp32)
         monkeypatch.setattr(Code, "_round_for_pairs", Code._to_bfloat16)
-    monkeypatch.setattr(isa, "for_products", lambda dtype: chosen)
+    monkeypatch.setattr(isa, "for_matmul", lambda dtype: chosen)
     monkeypatch.setattr(isa, "widest", lambda: isa.AVX512 if chosen.pairs else chosen)
     return [torch.bfloat16] if chosen.pairs else [torch.float32, torch.bfloat16, torch.float16]
 
@@ -95,7 +95,7 @@ def add_bytes_one_by_one(code, total, codes, values):
 
 
 @pytest.mark.parametrize("name", ["avx512-vnni", "neon-dot"])
-def test_quantised_products_agree_with_this_processors_own(name, monkeypatch):
+def test_quantised_matmuls_agree_with_this_processors_own(name, monkeypatch):
     problems = [
         (torch.randn(rows, width), quantize(torch.randn(75, width), kind))
         for rows, width, kind in itertools.product((1, 5, 29), (96, 1184), ("int8", "int4"))
@@ -112,7 +112,7 @@ def test_quantised_products_agree_with_this_processors_own(name, monkeypatch):
 @pytest.mark.parametrize(
     ("choice", "target", "instruction", "words"),
     [
-        ("for_products(torch.bfloat16)", isa.AVX512_BF16, "vdpbf16ps", 16),
+        ("for_matmul(torch.bfloat16)", isa.AVX512_BF16, "vdpbf16ps", 16),
         ("with_weights(isa.for_integers(), FORMATS['int4'])", isa.FOR_INTEGERS[0], "vpdpbusd", 1),
     ],
     ids=["bf16", "vnni"],
@@ -121,7 +121,7 @@ def test_the_avx512_kernels_compile_to_their_instructions(tmp_path, choice, targ
     program = (
         "import torch; from sparsegate.kernels.cpu import isa, tasks;"
         "from sparsegate.kernels.quantization import FORMATS;"
-        f"print(tasks.products.compiled(isa.{choice})._library.get_asm_str())"
+        f"print(tasks.grouped_matmul.compiled(isa.{choice})._library.get_asm_str())"
     )
     features = ",".join(f"+{name}" for name in (*target.features, *isa.AVX512.features, *isa.AVX2.features))
     machine = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
@@ -140,7 +140,7 @@ def test_the_neon_kernels_compile_for_arm():
         source = re.sub(r"^target .*$", "", compiled(kernel.function).inspect_llvm(), flags=re.MULTILINE)
         return machine.emit_assembly(llvm.parse_assembly(source))
 
-    assert_tile_stays_in_registers(assemble(tasks.products), "fmla", r"q\d+, .*\[sp", isa.NEON, 4)
+    assert_tile_stays_in_registers(assemble(tasks.grouped_matmul), "fmla", r"q\d+, .*\[sp", isa.NEON, 4)
     assert "fmla" in assemble(pairs.combine)
     assert "fmla" in assemble(epilogues.backward, activation=Activation())
 

@@ -69,11 +69,11 @@ def steps(rows_per_expert, dtype, activation=SWIGLU, stored=None, extras=False):
     thin = [(Rows(torch.empty(rows, 16, dtype=dtype)), up.new_empty(E, 2 * F, 16))] if extras else []
     return {
         "activate": lambda: groups.activate([(x, up), *thin], up[:, :, 0] if extras else None, activation, True),
-        "product": lambda: groups.product([(hidden, down)], None, dtype),
+        "matmul": lambda: groups.matmul([(hidden, down)], None, dtype),
         "combine": lambda: groups.combine(pre, weights.view(-1, K), dtype),
         "sort": lambda: groups.pair_of_row,
         "activate_backward": lambda: groups.activate_backward([(x, down.mT)], pre, activation, weights),
-        "outer": lambda: groups.outer(Rows(pre), x, dtype),
+        "weight_gradient": lambda: groups.weight_gradient(Rows(pre), x, dtype),
     }
 
 
@@ -81,11 +81,11 @@ def cases(architecture):
     """Every entry of the table, then what the entries leave out."""
     for itemsize, dtype in (2, torch.bfloat16), (4, torch.float32):
         for entry in tiles.TABLE[tiles.architecture(None), itemsize]:
-            yield f"{dtype.itemsize * 8}-bit, {entry.product.rows} rows", steps(entry.product.rows, dtype)
+            yield f"{dtype.itemsize * 8}-bit, {entry.matmul.rows} rows", steps(entry.matmul.rows, dtype)
     unusual = steps(16, torch.float16, EVERYTHING, torch.float32, extras=True)
     yield "unusual", {step: unusual[step] for step in ("activate", "activate_backward")}
     torch.backends.cuda.matmul.fp32_precision = "tf32"
-    yield "tf32", {"product": steps(64, torch.float32)["product"]}
+    yield "tf32", {"matmul": steps(64, torch.float32)["matmul"]}
 
 
 def main(architecture):

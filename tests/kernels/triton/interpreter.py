@@ -22,7 +22,7 @@ def behave_like_a_gpu(patch):
 
 
 def _mend_bfloat16(patch):
-    """The interpreter holds bf16 as integers, which its products take at face value, and its casts truncate."""
+    """The interpreter holds bf16 as integers, which its matmuls take at face value, and its casts truncate."""
 
     def widened(value):
         if value.dtype.scalar != tl.bfloat16:

@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("triton")
 
 SHARED_KIB = {80: 99, 90: 227}  # a block's limit; 99 is that of sm_86 and sm_89, which use sm_80's tiles
-PRODUCTS = {"activate", "product", "activate_backward", "outer"}
+MATMULS = {"activate", "matmul", "activate_backward", "weight_gradient"}
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +38,10 @@ def test_every_entry_was_compiled(kernels, architecture):
     from sparsegate.kernels.triton.tiles import TABLE
 
     expected = {
-        (f"{8 * size}-bit, {entry.product.rows} rows", step)
+        (f"{8 * size}-bit, {entry.matmul.rows} rows", step)
         for size in (2, 4)
         for entry in TABLE[architecture, size]
-        for step in PRODUCTS
+        for step in MATMULS
     }
     assert expected <= {(each["case"], each["step"]) for each in kernels}
 
@@ -50,13 +50,13 @@ def test_every_kernel_fits_shared_memory_and_spills_nothing(kernels, architectur
     assert [each for each in kernels if each["spilled"] or each["shared"] > SHARED_KIB[architecture] * 1024] == []
 
 
-def test_products_fetch_ahead(kernels):
-    assert all(each["prefetches"] for each in kernels if each["step"] in PRODUCTS)
+def test_matmuls_fetch_ahead(kernels):
+    assert all(each["prefetches"] for each in kernels if each["step"] in MATMULS)
 
 
 def test_large_tiles_use_wgmma_and_the_copy_engine_on_hopper(reports):
     large = [each for each in reports[90] if each["case"] in ("16-bit, 64 rows", "16-bit, 128 rows")]
-    assert [each["wgmma"] for each in large if each["step"] in PRODUCTS] == [True] * 8
+    assert [each["wgmma"] for each in large if each["step"] in MATMULS] == [True] * 8
     assert [each["tma"] for each in large if each["kernel"] == "multiply"] == [True] * 6
 
 
@@ -65,5 +65,5 @@ def test_no_kernel_uses_atomics_or_tf32_unasked(kernels):
     assert [each["case"] for each in kernels if each["tf32"]] == ["tf32"]
 
 
-def test_the_assertions_survive_compilation_and_stay_out_of_the_products(kernels):
+def test_the_assertions_survive_compilation_and_stay_out_of_the_matmuls(kernels):
     assert {each["kernel"] for each in kernels if each["asserts"]} == {"_place", "_combine"}

@@ -42,7 +42,7 @@ def test_each_tile_matches_the_oracle_past_its_edges(device, rows, d, f, layout,
     cases.check(ids, tensors, backend="triton")
     wide = [each for name, each in launches if name == "multiply" and each["columns"] > 3]
     assert {each["ROWS"] for each in wide} == {rows}
-    assert {each["stack_map"] is not None for each in wide} == {tiles.choose(device, 2, rows).product.tma}
+    assert {each["stack_map"] is not None for each in wide} == {tiles.choose(device, 2, rows).matmul.tma}
 
 
 def test_an_interleaved_gate_matches_the_oracle_in_the_largest_tile(device):

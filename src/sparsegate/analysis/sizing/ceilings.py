@@ -66,7 +66,7 @@ def _best_seconds(kernel: Kernel, target: isa.Isa, buffer: torch.Tensor, size: i
 @cache
 def flops(dtype: torch.dtype) -> float:
     """Floating-point operations a second, by the fastest vector instruction for `dtype`."""
-    target, threads, steps = isa.for_products(dtype), torch.get_num_threads(), 10**7
+    target, threads, steps = isa.for_matmul(dtype), torch.get_num_threads(), 10**7
     operations = 2 * threads * steps * CHAINS * target.lanes * target.per_word
     return operations / _best_seconds(multiply, target, torch.zeros(threads, 1024), steps)
 

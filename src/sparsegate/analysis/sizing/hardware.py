@@ -14,9 +14,9 @@ class Achieved(NamedTuple):
     """What our decoder was measured to reach with one kind of weight.
 
     Attributes:
-        read_share, compute_share: of the peaks. Integer products can pass the peak of floating-point ones.
+        read_share, compute_share: of the peaks. Integer matmuls can pass the peak of floating-point ones.
         layer_seconds: what a layer costs whatever its size.
-        stalls: pairs of a product's rows, and its time over the longer of its reading and its arithmetic.
+        stalls: pairs of a matmul's rows, and its time over the longer of its reading and its arithmetic.
     """
 
     read_share: float = 1.0
@@ -33,7 +33,7 @@ class Hardware(BaseModel):
     """One device.
 
     Attributes:
-        tflops: its peak for dense bf16 products. Quantised weights are taken to be multiplied at this rate too.
+        tflops: its peak for dense bf16 matmuls. Quantised weights are taken to be multiplied at this rate too.
         bandwidth: of its memory, in GB/s.
         memory: in GiB.
         link: the GB/s at which it can send to the other devices of its node.

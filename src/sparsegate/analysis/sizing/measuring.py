@@ -49,7 +49,7 @@ def _achieved(kind: str) -> Achieved:
     """Time two random decoders of one size, one in many narrow layers and one in a few wide ones.
 
     Their steps of one token give the rate of reading and the fixed cost of a layer. A prompt gives the rate of
-    arithmetic, and small batches show how far short of both a product of a few rows falls.
+    arithmetic, and small batches show how far short of both a matmul of a few rows falls.
     """
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         narrow, wide = _Probe(kind, _NARROW), _Probe(kind, _WIDE)

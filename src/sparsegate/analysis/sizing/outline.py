@@ -31,7 +31,7 @@ class Weight(NamedTuple):
         parameters: 0 for a buffer.
         held: by each precision that the model can take.
         uses: how often a token meets it. 0 for a table that is only looked up.
-        kept: the numbers that one token's product with it leaves for the backward pass.
+        kept: the numbers that one token's matmul with it leaves for the backward pass.
         routing: set for routed experts.
     """
 

@@ -191,7 +191,7 @@ def _float_kind(dtype: torch.dtype) -> str:
 
 
 def _kept(name: str, shape: tuple[int, ...], routing: EvenRouting | None) -> float:
-    """A product keeps its input and its output. The experts op keeps only what lies between its two."""
+    """A matmul keeps its input and its output. The experts op keeps only what lies between its two."""
     if len(shape) < 2 or name.endswith("bias"):
         return 0
     if "down" in name.rpartition(".")[2]:

@@ -53,7 +53,7 @@ class _Part(NamedTuple):
     achieved: Achieved
 
     def seconds(self, read_share: float, tokens: float, rows: float) -> float:
-        """To read a share of them and multiply `tokens` by all of them, in products of so many `rows`."""
+        """To read a share of them and multiply `tokens` by all of them, in matmuls of so many `rows`."""
         return max(self.read * read_share, self.multiply * tokens) * self.achieved.stall(rows)
 
 

@@ -44,7 +44,7 @@ def state_bytes_per_device(model: Outline, devices: int) -> int:
 
 
 def training_flops(model: Outline, context: int) -> float:
-    """For a token. The backward pass is two products for each of the forward pass."""
+    """For a token. The backward pass is two matmuls for each of the forward pass."""
     return 3 * (model.weight_flops + model.mean_attention_flops(context))
 
 

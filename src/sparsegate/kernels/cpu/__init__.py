@@ -7,10 +7,11 @@ From the bottom up:
     runtime     compiles a kernel, and runs it on torch's threads
     matrix      strided, gathered operands; `workspace`, each thread's scratch space
     packing     operands into the order that the tile reads
-    tiles       the innermost loops
-    product     one product, blocked for the caches
-    tasks       a product per expert, shared among threads; `epilogues` apply the activation
+    tiles       the innermost loops; `integers` has their forms for the weights that `unpacking` reads
+    matmul      one matmul, blocked for the caches
+    tasks       a matmul per expert, shared among threads; `epilogues` apply the activation
     pairs       sorting pairs by expert, and summing them by token
+    quantized   rounding activations, and reading quantised rows as floats
     groups      the backend's five steps, on tensors; `memory` recycles their large results
     attention   over a cache of keys and values; `rowwise`, the rest of a decoder's layer
     graph       captures launches, and replays them without Python

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sparsegate.kernels.cpu.emit import FLOAT32, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int, Lanes
 from sparsegate.kernels.cpu.runtime import Kernel, ceil_div, emitted
-from sparsegate.kernels.cpu.tasks import STRIP, Buffers, Products
+from sparsegate.kernels.cpu.tasks import STRIP, Buffers, GroupedMatmul
 from sparsegate.kernels.cpu.workspace import SUMS_STRIDE
 
 
@@ -37,7 +37,7 @@ def _store_pre(code: Code, row: Int, args: Buffers, column: Int, count: Int | No
 
 @emitted
 def _forward(code: Code, args: Buffers, sums: Int, row: Int, rows: Int, column: Int, columns: Int) -> None:
-    if code.activation.interleaved:  # the product counted gate and up columns alike
+    if code.activation.interleaved:  # the matmul counted gate and up columns alike
         column, columns = column // 2, columns // 2
     size = code.size(args.format)
     for i in code.range(rows):
@@ -68,12 +68,12 @@ def _backward(
 
 
 @Kernel
-def forward(args: Sequence[Products], sums: int, row: int, rows: int, column: int, columns: int) -> None:
+def forward(args: Sequence[GroupedMatmul], sums: int, row: int, rows: int, column: int, columns: int) -> None:
     """The sums are pre-activations. Writes `hidden`."""
     _forward(args[0].cpu, args[0].buffers, sums, row, rows, column, columns)
 
 
 @Kernel
-def backward(args: Sequence[Products], sums: int, row: int, rows: int, column: int, columns: int) -> None:
+def backward(args: Sequence[GroupedMatmul], sums: int, row: int, rows: int, column: int, columns: int) -> None:
     """The sums are the gradient of the weighted activation. Writes that activation, `d_pre` and `d_weights`."""
     _backward(args[0].cpu, args[0].buffers, sums, row, rows, column, columns, ceil_div(args[0].buffers.width, STRIP))

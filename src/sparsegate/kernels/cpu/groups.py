@@ -27,7 +27,7 @@ class CpuGroups(Groups):
 
     def __init__(self, tokens: int, choices: int, experts: int, rows: int, dtype: torch.dtype) -> None:
         self.tokens, self.choices, self.experts, self.rows, self.dtype = tokens, choices, experts, rows, dtype
-        self.isa, self.reads_codes = isa.widest(), isa.for_integers() is not None
+        self.isa, self.reads_quantized = isa.widest(), isa.for_integers() is not None
         self.offsets = array("q", bytes(8 * (experts + 2)))
 
     @classmethod
@@ -60,7 +60,7 @@ class CpuGroups(Groups):
         self.offsets[1] = self.rows
         return self
 
-    def product(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def matmul(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         columns = terms[0][1].shape[1]
         out = memory.empty((self.rows, columns), dtype)
         self._project(columns, 1, terms, bias, packed(out))
@@ -97,12 +97,12 @@ class CpuGroups(Groups):
         self._project(width, 1, terms, None, ABSENT, epilogue)
         return d_pre, weighted, d_weights.sum(1)
 
-    def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
+    def weight_gradient(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
         rows, columns = left.tensor.shape[1], right.tensor.shape[1]
         out = memory.empty((self.experts, rows, columns), dtype)
         term = tasks.Term(self._rows(left, transposed=True), self._rows(right, transposed=True), BY_ROW)
         target = packed(out, rows * columns * dtype.itemsize)
-        self._launch(isa.for_products(self.dtype), rows, columns, 1, [term], ABSENT, target)
+        self._launch(isa.for_matmul(self.dtype), rows, columns, 1, [term], ABSENT, target)
         return out
 
     def combine(self, rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -123,7 +123,7 @@ class CpuGroups(Groups):
         )
         return out
 
-    def decode(self, stack: QuantizedTensor) -> Tensor:
+    def dequantize(self, stack: QuantizedTensor) -> Tensor:
         return quantized.dequantize(stack, torch.bfloat16)
 
     def _project(
@@ -135,15 +135,15 @@ class CpuGroups(Groups):
         out: Matrix,
         epilogue: tuple[int, Buffers] = _NO_EPILOGUE,
     ) -> None:
-        """Run a product of each expert's rows."""
+        """Run a matmul of each expert's rows."""
         rows, stack = terms[0]
         if not is_quantized(stack):
-            target = isa.for_products(torch.bfloat16 if stack.dtype == torch.bfloat16 else self.dtype)
+            target = isa.for_matmul(torch.bfloat16 if stack.dtype == torch.bfloat16 else self.dtype)
             operands = [tasks.Term(self._rows(rows), _stack(stack), stack.shape[2]) for rows, stack in terms]
             self._launch(target, BY_ROW, columns, parts, operands, _bias(bias), out, epilogue)
             return
         # The integer kernel takes one term, so a low-rank one joins the bias.
-        start = packed(self.product(terms[1:], bias, torch.float32)) if terms[1:] else _bias(bias)
+        start = packed(self.matmul(terms[1:], bias, torch.float32)) if terms[1:] else _bias(bias)
         live = None if rows.by_token else self.offsets
         left = quantized.round_activations(contiguous(rows.tensor), stack.format, live)
         term = tasks.Term(
@@ -168,7 +168,7 @@ class CpuGroups(Groups):
         if columns == 0:
             return
         threads = threads_for(self.rows * columns * parts * max(rows, terms[0].depth))
-        tasks.products.launch(
+        tasks.grouped_matmul.launch(
             target,
             threads,
             threads=threads,

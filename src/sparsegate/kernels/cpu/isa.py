@@ -118,6 +118,6 @@ def with_weights(isa: Isa, format: Format) -> Isa:
     return replace(isa, name=f"{isa.name}-{format.name}", weights=format)
 
 
-def for_products(dtype: torch.dtype) -> Isa:
-    """Pairs round their operands, so they serve only a product whose weights or inputs are bf16."""
+def for_matmul(dtype: torch.dtype) -> Isa:
+    """Pairs round their operands, so they serve only a matmul whose weights or inputs are bf16."""
     return supported()[0] if dtype == torch.bfloat16 else widest()

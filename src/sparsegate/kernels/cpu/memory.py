@@ -1,6 +1,6 @@
 """Large results, in recycled memory.
 
-The system hands out fresh memory a zeroed page at a time, which can cost as much as the product that fills it, and
+The system hands out fresh memory a zeroed page at a time, which can cost as much as the matmul that fills it, and
 malloc gives large blocks back at once. So blocks whose tensors have died wait here for the next call.
 """
 

@@ -1,4 +1,4 @@
-"""A product for each expert, cut into tasks that any thread may take.
+"""A matmul for each expert, cut into tasks that any thread may take.
 
 A task is a block of one expert's result, so a hot expert still uses every core and no two tasks share a sum.
 """
@@ -12,8 +12,8 @@ from llvmlite import ir
 from sparsegate.kernels.cpu import workspace
 from sparsegate.kernels.cpu.emit import Code
 from sparsegate.kernels.cpu.lanes import I64, Int
+from sparsegate.kernels.cpu.matmul import Matmul, are_few, multiply_few, multiply_many
 from sparsegate.kernels.cpu.matrix import BY_ROW, Matrix, clear, convert, corner, plain, skip
-from sparsegate.kernels.cpu.product import Product, are_few, multiply_few, multiply_many
 from sparsegate.kernels.cpu.runtime import Kernel, Pointer, Variant, ceil_div, claim, emitted, jit, read
 from sparsegate.kernels.cpu.tiles import Sums
 from sparsegate.kernels.cpu.workspace import SUMS, SUMS_STRIDE, TASK_COLUMNS, TASK_ROWS
@@ -42,7 +42,7 @@ class Buffers(NamedTuple):
     d_weights: Pointer = None  # [R, strips], fp32 zeros: a partial sum per strip, the same however tasks are cut
 
 
-class Products(NamedTuple):
+class GroupedMatmul(NamedTuple):
     """For each expert, `out [rows, parts * columns] = bias + the sum of left right'` over one or two terms."""
 
     next_task: int
@@ -74,13 +74,13 @@ class Task(NamedTuple):
 
 
 @emitted
-def _call_epilogue(code: Code, args: Products, sums: Int, row: Int, rows: Int, column: Int, width: Int) -> None:
+def _call_epilogue(code: Code, args: GroupedMatmul, sums: Int, row: Int, rows: Int, column: Int, width: Int) -> None:
     values = [code.builder.ptrtoint(code.arguments, I64), *(each.ir for each in (sums, row, rows, column, width))]
     code.builder.call(code.integer(args.epilogue).pointer(ir.FunctionType(ir.VoidType(), [I64] * len(values))), values)
 
 
 @jit
-def _size(args: Products, size: int, expert: int) -> int:
+def _size(args: GroupedMatmul, size: int, expert: int) -> int:
     return read(args.cpu, args.offsets, expert + 1) - read(args.cpu, args.offsets, expert) if size == BY_ROW else size
 
 
@@ -92,7 +92,7 @@ def _of_expert(matrix: Matrix, expert: int, first_row: int) -> Matrix:
 
 
 @jit
-def _estimate(args: Products, height: int, width: int) -> float:
+def _estimate(args: GroupedMatmul, height: int, width: int) -> float:
     """The time of the launch when cut into such tasks, in multiply-adds: their work, and the wait for the last one."""
     slices, tasks, total, longest = ceil_div(args.columns, width), 0, 0, 0
     for expert in range(args.experts):
@@ -108,7 +108,7 @@ def _estimate(args: Products, height: int, width: int) -> float:
 
 
 @jit
-def _task_shape(args: Products) -> tuple[int, int]:
+def _task_shape(args: GroupedMatmul) -> tuple[int, int]:
     """Halve the longer side of the tasks while that may pay. Large tasks pack less, and small ones share out better."""
     tallest = 1
     for expert in range(args.experts):
@@ -136,7 +136,7 @@ def _more(blocks: int, threads: int) -> int:
 
 
 @jit
-def _find(args: Products, shape: tuple[int, int], number: int, earlier: Task) -> Task:
+def _find(args: GroupedMatmul, shape: tuple[int, int], number: int, earlier: Task) -> Task:
     """The task of that number, searching on from an `earlier` one. Past the last task, the expert is E."""
     height, width = shape
     slices, first = ceil_div(args.columns, width), earlier.experts_first
@@ -155,12 +155,12 @@ def _find(args: Products, shape: tuple[int, int], number: int, earlier: Task) ->
 
 
 @jit
-def _product(args: Products, task: Task, term: Term, part: int) -> Product:
+def _matmul(args: GroupedMatmul, task: Task, term: Term, part: int) -> Matmul:
     """One term of one part of a task. Where a task spans all columns, its parts are adjacent and count as one."""
     if task.expert == args.experts:
-        return Product(term.left, term.right, 0, 0, 0)
+        return Matmul(term.left, term.right, 0, 0, 0)
     first_row = read(args.cpu, args.offsets, task.expert)
-    return Product(
+    return Matmul(
         corner(_of_expert(term.left, task.expert, first_row), task.row, 0),
         corner(_of_expert(term.right, task.expert, first_row), task.column + part * args.columns, 0),
         task.rows,
@@ -170,7 +170,7 @@ def _product(args: Products, task: Task, term: Term, part: int) -> Product:
 
 
 @jit
-def _run(pointer: Sequence[Products], space: int, task: Task, upcoming: Task) -> None:
+def _run(pointer: Sequence[GroupedMatmul], space: int, task: Task, upcoming: Task) -> None:
     args = pointer[0]
     cpu, first_row = args.cpu, read(args.cpu, args.offsets, task.expert)
     parts, width = (1, args.parts * task.columns) if task.columns == args.columns else (args.parts, task.columns)
@@ -184,13 +184,13 @@ def _run(pointer: Sequence[Products], space: int, task: Task, upcoming: Task) ->
         elif few:
             clear(cpu, sums.address, SUMS_STRIDE, task.rows, width * 4)
         for number in range(args.terms):
-            product = _product(args, task, args.second if number else args.first, part)
+            matmul = _matmul(args, task, args.second if number else args.first, part)
             if few:
-                multiply_few(cpu, space, product, sums.address)
+                multiply_few(cpu, space, matmul, sums.address)
             else:
-                after = _product(args, task if part + 1 < parts else upcoming, args.first, (part + 1) % parts)
+                after = _matmul(args, task if part + 1 < parts else upcoming, args.first, (part + 1) % parts)
                 target = Sums(sums.address, number > 0 or args.bias.address != 0, args.epilogue != 0)
-                multiply_many(cpu, space, product, after, target, out, direct if number + 1 == args.terms else 0)
+                multiply_many(cpu, space, matmul, after, target, out, direct if number + 1 == args.terms else 0)
         if args.out.address and direct < width:
             convert(cpu, skip(out, 0, direct), skip(sums, 0, direct), task.rows, width - direct)
     if args.epilogue:
@@ -199,7 +199,7 @@ def _run(pointer: Sequence[Products], space: int, task: Task, upcoming: Task) ->
 
 
 @Kernel
-def products(pointer: Sequence[Products]) -> None:
+def grouped_matmul(pointer: Sequence[GroupedMatmul]) -> None:
     args = pointer[0]
     space, shape = args.workspaces + claim(pointer, 1) * workspace.SIZE, _task_shape(args)
     task = Task(0, 0, 0, 0, 0, 0)

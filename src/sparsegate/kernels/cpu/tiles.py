@@ -1,4 +1,4 @@
-"""The innermost loops of a product: a register tile for many rows, and two that stream the weights for a few."""
+"""The innermost loops of a matmul: a register tile for many rows, and two that stream the weights for a few."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,7 @@ class Packed(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """A product's fp32 sums in the workspace."""
+    """A matmul's fp32 sums in the workspace."""
 
     address: int
     resume: bool  # whether they hold something to add to
@@ -34,7 +34,7 @@ class Sums(NamedTuple):
 
 
 def _add_tile(code: Code, totals: Totals, left: Int, right: Int, depth: Int, fetch: Callable[[], None]) -> None:
-    """Add the product of packed operands to a tile of totals."""
+    """Add the matmul of packed operands to a tile of totals."""
     isa = code.isa
 
     def add_word(start: Int, k: Int | int) -> None:
@@ -98,7 +98,7 @@ def multiply_tile(
 def _add_dots(
     code: Code, totals: Totals, rows: list[Int], lines: list[Int], depth: Int, fetch: Callable[[int], None], format: int
 ) -> None:
-    """Add each fp32 row's product with each line to the lanes of `totals[line][row]`."""
+    """Add each fp32 row's dot product with each line to the lanes of `totals[line][row]`."""
     size = 4 if format == FLOAT32 else 2
     for k, count in code.vectors(depth):
         fetch(size * code.lanes)

@@ -6,8 +6,7 @@ From the bottom up:
     operands    tensors as kernels take them, and the launch
     formulas    an `Activation`, traced into a Triton function
     pairs       sorting pairs by expert, finding a program's rows, and summing rows by token
-    products    rows times their expert's matrix; `epilogues` finish a tile
-    outer       the weights' gradients
+    matmul      rows times their expert's matrix, and the weights' gradients; `epilogues` finish a tile
     groups      the backend's five steps, on tensors
 
 Indices of pairs and rows are 32-bit, and become 64-bit before they meet a stride. On a GPU, though not in Triton's

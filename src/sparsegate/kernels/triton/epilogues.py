@@ -1,7 +1,7 @@
-"""What becomes of a finished tile of a product.
+"""What becomes of a finished tile of a matmul.
 
 Each takes the fp32 sums, the tile's rows (64-bit) and which of them are live, its place among the column tiles, the
-count of the product's columns, and contiguous buffers. With the gate's columns first, a gated product has two sums, for
+count of the matmul's columns, and contiguous buffers. With the gate's columns first, a gated matmul has two sums, for
 the same columns of each half, and `columns` counts one half. Otherwise `second` is ignored.
 """
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.groups import Groups, Rows, Term
-from sparsegate.kernels.triton import epilogues, formulas, outer, pairs, products, tiles
+from sparsegate.kernels.triton import epilogues, formulas, matmul, pairs, tiles
 from sparsegate.kernels.triton.operands import Matrix, Stack, launch, precision, tensor_map
 from sparsegate.kernels.triton.tiles import Tile
 
@@ -28,7 +28,7 @@ class TritonGroups(Groups):
             raise ValueError(f"{ids.numel():,} pairs exceed the triton backend's {MAX_PAIRS:,}; split the tokens.")
         self.ids, self.experts, self.rows, self.dtype, self.device = ids, experts, rows, dtype, ids.device
         self.tiles = tiles.choose(self.device, dtype.itemsize, rows / experts)
-        self.few_rows = self.tiles.product.rows == _FEW_ROWS
+        self.few_rows = self.tiles.matmul.rows == _FEW_ROWS
         self.tables: pairs.Tables | None = None
 
     @classmethod
@@ -41,7 +41,7 @@ class TritonGroups(Groups):
     @classmethod
     def dense(cls, like: Tensor, dtype: torch.dtype) -> Groups:
         self = cls(like.new_zeros((), dtype=torch.int32).expand(len(like), 1), 1, len(like), dtype)
-        self.tables = pairs.in_order(self.rows, self.tiles.product.rows, self.device)
+        self.tables = pairs.in_order(self.rows, self.tiles.matmul.rows, self.device)
         return self
 
     @property
@@ -56,9 +56,9 @@ class TritonGroups(Groups):
     def addend_dtype(self) -> torch.dtype:
         return self.dtype
 
-    def product(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def matmul(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         out = self._empty(terms[0][1].shape[1], dtype)
-        self._multiply(self._tile("product", terms), terms, bias, epilogues.store, (out,))
+        self._multiply(self._tile("matmul", terms), terms, bias, epilogues.store, (out,))
         return out
 
     def activate(
@@ -83,12 +83,13 @@ class TritonGroups(Groups):
         self._multiply(tile, terms, None, epilogues.activate_backward, buffers, formula, layout)
         return d_pre, weighted, shares.sum(1)
 
-    def outer(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
-        height, width, tile, tables = left.tensor.shape[1], right.tensor.shape[1], self.tiles.outer, self._sorted()
+    def weight_gradient(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
+        height, width = left.tensor.shape[1], right.tensor.shape[1]
+        tile, tables = self.tiles.weight_gradient, self._sorted()
         out = torch.empty(self.experts, height, width, dtype=dtype, device=self.device)
         high, wide = tiles.fit(tile.rows, height), tiles.fit(tile.columns, width)
         launch(
-            outer.sum_outer_products,
+            matmul.weight_gradient,
             self.experts * -(-height // high) * -(-width // wide),
             self.device,
             tables.offsets,
@@ -106,7 +107,7 @@ class TritonGroups(Groups):
 
     def _sorted(self) -> pairs.Tables:
         if self.tables is None:
-            self.tables = pairs.sort(self.ids, self.experts, self.rows, self.tiles.product.rows)
+            self.tables = pairs.sort(self.ids, self.experts, self.rows, self.tiles.matmul.rows)
         return self.tables
 
     def _empty(self, columns: int, dtype: torch.dtype) -> Tensor:
@@ -134,7 +135,7 @@ class TritonGroups(Groups):
         layout: int = 0,
         paired: bool = False,
     ) -> None:
-        """Launch `products.multiply`. If `paired`, half of a tile's columns come from each half of the stack."""
+        """Launch `matmul.multiply`. If `paired`, half of a tile's columns come from each half of the stack."""
         (rows, stack), *others = terms
         left, stack = rows.tensor.to(self.dtype), self._stack(stack)
         columns, wide = stack.shape[1] // (1 + paired), tile.columns // (1 + paired)
@@ -155,7 +156,7 @@ class TritonGroups(Groups):
         tables = self.tables
         count = tables.slots.shape[0] if tables else self.rows
         launch(
-            products.multiply,
+            matmul.multiply,
             count * -(-columns // wide) if self.rows else 0,
             self.device,
             *((tables.slots, tables.token_of_row, None) if tables else (None, None, self.ids)),

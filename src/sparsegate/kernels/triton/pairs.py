@@ -183,7 +183,7 @@ def _combine(
 def combine(
     addends: Tensor, weights: Tensor | None, ids: Tensor, experts: int, tables: Tables | None, dtype: torch.dtype
 ) -> Tensor:
-    """`Groups.combine`. With no tables this is the kernel that asserts the ids, which costs the products nothing."""
+    """`Groups.combine`. With no tables this is the kernel that asserts the ids, which costs the matmuls nothing."""
     (tokens, choices), (rows, columns) = ids.shape, addends.shape
     out = addends.new_empty(tokens, columns, dtype=dtype)
     wide, deep = min(1024, max(128, power_of_two(columns))), min(8, power_of_two(choices))

@@ -7,7 +7,7 @@ import torch
 
 
 class Tile(NamedTuple):
-    """A program's share of a product: rows x columns of the result, summed `depth` terms at a time."""
+    """A program's share of a matmul: rows x columns of the result, summed `depth` terms at a time."""
 
     rows: int
     columns: int
@@ -20,40 +20,40 @@ class Tile(NamedTuple):
 class Tiles(NamedTuple):
     """A tile for each step. The first three have the same rows, since they share a table of row tiles."""
 
-    product: Tile
+    matmul: Tile
     activate: Tile
     activate_backward: Tile
-    outer: Tile
+    weight_gradient: Tile
 
 
-def _alike(tile: Tile, outer: Tile) -> Tiles:
-    return Tiles(tile, tile, tile, outer)
+def _alike(tile: Tile, weight_gradient: Tile) -> Tiles:
+    return Tiles(tile, tile, tile, weight_gradient)
 
 
 # With few rows, time goes to reading weights. Narrow, deep tiles spread one token's experts over the whole card.
 _FEW_ROWS = [
-    _alike(Tile(16, 64, 128, 4, 4), outer=Tile(64, 128, 16, 4, 2)),
-    _alike(Tile(32, 128, 64, 4, 4), outer=Tile(64, 128, 32, 4, 2)),
+    _alike(Tile(16, 64, 128, 4, 4), weight_gradient=Tile(64, 128, 16, 4, 2)),
+    _alike(Tile(32, 128, 64, 4, 4), weight_gradient=Tile(64, 128, 32, 4, 2)),
 ]
 _FP32 = [
-    _alike(Tile(16, 64, 32, 4, 3), outer=Tile(64, 64, 16, 4, 2)),
-    _alike(Tile(64, 64, 16, 8, 3), outer=Tile(64, 64, 16, 4, 3)),
+    _alike(Tile(16, 64, 32, 4, 3), weight_gradient=Tile(64, 64, 16, 4, 2)),
+    _alike(Tile(64, 64, 16, 8, 3), weight_gradient=Tile(64, 64, 16, 4, 3)),
 ]
 
 TABLE: dict[tuple[int, int], list[Tiles]] = {
     (80, 2): [
         *_FEW_ROWS,
-        _alike(Tile(64, 128, 64, 8, 4), outer=Tile(128, 128, 32, 8, 3)),
-        _alike(Tile(128, 128, 64, 8, 3), outer=Tile(128, 128, 32, 8, 4)),
+        _alike(Tile(64, 128, 64, 8, 4), weight_gradient=Tile(128, 128, 32, 8, 3)),
+        _alike(Tile(128, 128, 64, 8, 3), weight_gradient=Tile(128, 128, 32, 8, 4)),
     ],
     (90, 2): [
         *_FEW_ROWS,
-        _alike(Tile(64, 128, 64, 4, 4, tma=True), outer=Tile(128, 128, 32, 8, 3)),
+        _alike(Tile(64, 128, 64, 4, 4, tma=True), weight_gradient=Tile(128, 128, 32, 8, 3)),
         Tiles(
-            product=Tile(128, 256, 64, 8, 4, tma=True),
+            matmul=Tile(128, 256, 64, 8, 4, tma=True),
             activate=Tile(128, 256, 64, 8, 4, tma=True),
             activate_backward=Tile(128, 128, 64, 8, 4, tma=True),
-            outer=Tile(128, 256, 64, 8, 4),
+            weight_gradient=Tile(128, 256, 64, 8, 4),
         ),
     ],
     (80, 4): _FP32,
@@ -71,7 +71,7 @@ def architecture(device: torch.device) -> int:
 def choose(device: torch.device, itemsize: int, rows_per_expert: float) -> Tiles:
     """The first entry whose row tile holds an average expert's rows, or else the last."""
     entries = TABLE[architecture(device), itemsize]
-    return next((entry for entry in entries if entry.product.rows >= rows_per_expert), entries[-1])
+    return next((entry for entry in entries if entry.matmul.rows >= rows_per_expert), entries[-1])
 
 
 def fit(size: int, extent: int) -> int:

@@ -1,4 +1,4 @@
-"""The one product of both passes: numbers of the left operand, broadcast against vectors of the right."""
+"""The one matmul of both passes: numbers of the left operand, broadcast against vectors of the right."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain

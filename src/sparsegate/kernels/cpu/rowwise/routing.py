@@ -52,7 +52,7 @@ def _project(code: Code, args: Project) -> None:
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
-    """fp32 [T, D] by [E, D] of any format. Unlike the products' tiles, it never rounds x."""
+    """fp32 [T, D] by [E, D] of any format. Unlike the matmuls' tiles, it never rounds x."""
     x, weight, (rows, width), experts = contiguous(x), contiguous(weight), x.shape, weight.shape[0]
     out, threads = memory.empty((rows, experts), torch.float32), threads_for(rows * weight.numel())
     _project.launch(isa.widest(), threads, rows=rows, width=width, experts=experts, x=x, out=out, weight=packed(weight))

@@ -1,4 +1,4 @@
-"""One product, `left [rows, depth] x right [columns, depth]'`, on one thread.
+"""One matmul, `left [rows, depth] x right [columns, depth]'`, on one thread.
 
 Results go to fp32 sums in the workspace. The order of each sum depends on the depth and the right operand's layout
 only, so the way in which work is cut among threads never changes a bit.
@@ -28,7 +28,7 @@ from sparsegate.kernels.cpu.workspace import (
 _FEW_STRIDE = 4 * RUN + CACHE_LINE
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     left: Matrix
     right: Matrix
     rows: int
@@ -43,9 +43,9 @@ def are_few(rows: int, left: Matrix, right: Matrix) -> bool:
 
 
 @jit
-def multiply_few(cpu: Variant, space: int, product: Product, sums: int) -> None:
-    """Add the product to `sums`, reading the right operand once, where it lies."""
-    left, right, rows, columns, depth = product
+def multiply_few(cpu: Variant, space: int, matmul: Matmul, sums: int) -> None:
+    """Add the matmul to `sums`, reading the right operand once, where it lies."""
+    left, right, rows, columns, depth = matmul
     for k in range(0, depth, RUN):
         length, values, lines = min(RUN, depth - k), skip(left, 0, k), corner(right, 0, k)
         if not is_quantized(left):
@@ -59,11 +59,11 @@ def multiply_few(cpu: Variant, space: int, product: Product, sums: int) -> None:
 
 
 @jit
-def _block_shape(cpu: Variant, product: Product) -> tuple[int, int]:
+def _block_shape(cpu: Variant, matmul: Matmul) -> tuple[int, int]:
     """The columns and the depth of a block of the right operand. Depths are even, so that none is a sliver."""
     _, _, tile_columns, per_word, chunk = cpu.shape
-    depth = max(product.depth, 1)
-    blocks = ceil_div(depth, (SHALLOW_BLOCK if product.right.transposed else DEEP_BLOCK) * per_word)
+    depth = max(matmul.depth, 1)
+    blocks = ceil_div(depth, (SHALLOW_BLOCK if matmul.right.transposed else DEEP_BLOCK) * per_word)
     depth = ceil_div(depth, blocks * chunk) * chunk
     return 4 * BLOCK_WORDS // (packed_bytes(cpu, RIGHT, depth) * tile_columns) * tile_columns, depth
 
@@ -89,26 +89,26 @@ def _enqueue(cpu: Variant, space: int, queued: int, block: Matrix, rows: int, de
 
 
 @jit
-def _enqueue_block(cpu: Variant, space: int, product: Product, column: int, k: int) -> int:
+def _enqueue_block(cpu: Variant, space: int, matmul: Matmul, column: int, k: int) -> int:
     """Queue what the block at (`column`, `k`) will pack: the right operand and, for the first column, the left."""
-    width, depth = _block_shape(cpu, product)
-    width, depth = min(width, product.columns - column), min(depth, product.depth - k)
-    queued = _enqueue(cpu, space, 0, corner(product.right, column, k), width, depth)
-    return _enqueue(cpu, space, queued, corner(product.left, 0, k), 0 if column else product.rows, depth)
+    width, depth = _block_shape(cpu, matmul)
+    width, depth = min(width, matmul.columns - column), min(depth, matmul.depth - k)
+    queued = _enqueue(cpu, space, 0, corner(matmul.right, column, k), width, depth)
+    return _enqueue(cpu, space, queued, corner(matmul.left, 0, k), 0 if column else matmul.rows, depth)
 
 
 @jit
 def multiply_many(
-    cpu: Variant, space: int, product: Product, after: Product, sums: Sums, out: Matrix, direct: int
+    cpu: Variant, space: int, matmul: Matmul, after: Matmul, sums: Sums, out: Matrix, direct: int
 ) -> None:
-    """Compute the product into `sums`, except that its first `direct` columns end in `out`.
+    """Compute the matmul into `sums`, except that its first `direct` columns end in `out`.
 
     Packing from memory would stall on every line, so the tiles of each block fetch what the next block will pack. The
-    last block fetches for the product that comes `after`.
+    last block fetches for the matmul that comes `after`.
     """
-    left, right, rows, columns, depth = product
+    left, right, rows, columns, depth = matmul
     lanes, tile_rows, tile_columns, _, _ = cpu.shape
-    block_columns, block_depth = _block_shape(cpu, product)
+    block_columns, block_depth = _block_shape(cpu, matmul)
     for k in range(0, max(depth, 1), block_depth):
         length = min(block_depth, depth - k)
         left_bytes, right_bytes = packed_bytes(cpu, LEFT, length), packed_bytes(cpu, RIGHT, length)
@@ -118,9 +118,9 @@ def multiply_many(
             stop = min(first + block_columns, columns)
             pack(cpu, space, RIGHT, corner(right, first, k), stop - first, length)
 
-            upcoming, next_column, next_k = product, stop, k
+            upcoming, next_column, next_k = matmul, stop, k
             if stop == columns:
-                upcoming, next_column, next_k = (after, 0, 0) if deepest else (product, 0, k + length)
+                upcoming, next_column, next_k = (after, 0, 0) if deepest else (matmul, 0, k + length)
             queued = _enqueue_block(cpu, space, upcoming, next_column, next_k)
             share = ceil_div(queued, ceil_div(rows, tile_rows) * ceil_div(stop - first, tile_columns))
             rate, fetched = ceil_div(share, max(right_bytes // (4 * lanes), 1)), 0

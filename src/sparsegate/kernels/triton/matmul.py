@@ -1,4 +1,4 @@
-"""Rows times their expert's matrix: the one kernel behind `product`, `activate` and `activate_backward`."""
+"""Grouped matmuls: the one kernel behind `matmul`, `activate` and `activate_backward`, and the weights' gradients."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ _GROUP = tl.constexpr(8)
 
 
 @triton.jit
-def grouped_order(program, down, across):
+def _grouped_order(program, down, across):
     """A program's tile in a down x across grid. Neighbours cover a few rows of tiles, whose operands stay in L2."""
     top = program // (_GROUP * across) * _GROUP
     height = tl.minimum(down - top, _GROUP)
@@ -108,7 +108,7 @@ def multiply(
     BY_COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    slot, tile = grouped_order(tl.program_id(0), count, tl.cdiv(columns, COLUMNS))
+    slot, tile = _grouped_order(tl.program_id(0), count, tl.cdiv(columns, COLUMNS))
     if ids is None:
         expert, first_row, stop = sorted_tile(slots, slot)
     else:
@@ -142,3 +142,41 @@ def multiply(
         if PAIRED:
             second += tl.load(line + columns, column < columns, other=0.0).to(tl.float32)[None, :]
     EPILOGUE(total, second, row, live, tile, columns, buffers, FORMULA, LAYOUT)
+
+
+@triton.jit
+def _read(matrix, tokens, row, live, column, columns):
+    source = row if tokens is None else tl.load(tokens + row, live, other=0)
+    at = matrix.start + source.to(tl.int64)[:, None] * matrix.stride + column[None, :]
+    return tl.load(at, live[:, None] & (column < columns)[None, :], other=0.0)
+
+
+@triton.jit
+def weight_gradient(
+    offsets,
+    left,
+    left_tokens,  # each row's token if the matrix is read through it, or None
+    right,
+    right_tokens,
+    out,
+    height,
+    width,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """One program owns a tile of one expert's result, and walks that expert's rows, if it has any."""
+    down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLUMNS)
+    expert = tl.program_id(0) // (down * across)  # in order of expert, whose rows then stay in L2
+    i, j = _grouped_order(tl.program_id(0) % (down * across), down, across)
+    line, column = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)
+    stop = tl.load(offsets + expert + 1)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(tl.load(offsets + expert), stop, DEPTH):
+        row = first + tl.arange(0, DEPTH)
+        lefts = _read(left, left_tokens, row, row < stop, line, height)
+        rights = _read(right, right_tokens, row, row < stop, column, width)
+        total = tl.dot(tl.trans(lefts), rights, total, input_precision=PRECISION)
+    at = out + (expert.to(tl.int64) * height + line[:, None]) * width + column[None, :]
+    tl.store(at, total, (line < height)[:, None] & (column < width)[None, :])
