@@ -42,7 +42,11 @@ def test_sharded_layers_equal_those_of_one_process(tmp_path, count, checks):
 
 
 def test_the_balancer_works_under_ddp_and_fsdp(tmp_path):
-    checks = ("two_ranks_train_as_one", "a_rank_may_leave_experts_idle_or_have_no_tokens")
+    checks = (
+        "two_ranks_train_as_one",
+        "a_rank_may_leave_experts_idle_or_have_no_tokens",
+        "quantised_weights_survive_ddp",
+    )
     ranks.run(2, ranks.check, tmp_path, *(f"wrapper_checks.{check}" for check in checks))
 
 
@@ -101,6 +105,24 @@ def test_two_and_four_ranks_train_as_one_process_and_take_up_each_others_checkpo
     assert [folder.name for folder in (tmp_path / "two").glob("shards-*")] == ["shards-6"]
     assert {file.suffix for file in (tmp_path / "two/shards-6").iterdir()} == {".safetensors"}
     assert not list((tmp_path / "two, halted").glob("shards-*"))
+
+
+def test_lora_on_a_quantised_base_trains_on_two_ranks_as_on_one(story, small, tmp_path):  # noqa: F811
+    data, sizes = [shutil.copy(story, tmp_path)], {"d_model": 32, "moe": MOE | {"d_expert": 32}, "steps": 1}
+    train(data, tmp_path / "base", small | EXACT | sizes)
+    base = sg.quantize(tmp_path / "base", tmp_path / "int4", "int4")
+    tuning = TUNING | EXACT | {"from_model": str(base), "lora": 2}
+    tunings = {f"{count} expert ranks": tuning | {"expert_parallel": count} for count in (1, 2)}
+    (tmp_path / "settings.json").write_text("{}")
+    (tmp_path / "tunings.json").write_text(json.dumps(tunings))
+    ranks.run(2, ranks.check, tmp_path, "run_checks.models_are_fine_tuned")
+    train(data, tmp_path / "one", tuning)
+    for name in tunings:
+        assert_same_run(tmp_path / f"{name}, two", tmp_path / "one")
+        saved, stored = (
+            sg.load(each).blocks[1].feed_forward.experts.down for each in (tmp_path / f"{name}, two", base)
+        )
+        assert torch.equal(saved.blocks, stored.blocks)
 
 
 def check_that_a_damaged_shard_is_named(run, copy):

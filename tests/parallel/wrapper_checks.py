@@ -2,12 +2,14 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+import sparsegate as sg
 from sparsegate import Balancer
 from tests.layers.builders import batch, small, step, transparent
 from tests.parallel.layer_checks import RANK, alone, mesh, whole
@@ -41,3 +43,11 @@ def a_rank_may_leave_experts_idle_or_have_no_tokens(_):
         assert all(gradient is not None for gradient in gradients.values())
         assert metrics[0]["load"] == [257, 256, 255]
         assert_close(moe.router.bias, torch.tensor([-0.001, 0, 0.001]))
+
+
+def quantised_weights_survive_ddp(_):
+    model = sg.load(Path(__file__).parents[1] / "training/stored_by_0_2_0/lora-int4-unfinished")
+    before = model.blocks[0].feed_forward.experts.up.blocks.clone()
+    wrapped, ids = DistributedDataParallel(model), torch.arange(6)[None]
+    assert torch.equal(model.blocks[0].feed_forward.experts.up.blocks, before)
+    assert torch.equal(wrapped(ids), model(ids))

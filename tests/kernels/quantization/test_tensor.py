@@ -97,11 +97,16 @@ def test_a_copy_has_its_own_blocks_and_a_cast_rounds_nothing(weight):
     assert weight.to("meta").blocks.is_meta
 
 
+def test_floats_that_are_copied_in_are_rounded_once(weight):
+    before, other = weight.blocks.clone(), torch.randn(weight.shape)
+    assert torch.equal(weight.copy_(dequantize(weight)).blocks, before)
+    assert torch.equal(weight.copy_(other).blocks, quantize(other, "int4").blocks)
+
+
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
         (lambda w: w.mul_(2), TypeError, "cannot change"),
-        (lambda w: w.copy_(quantize(dequantize(w), "int8")), TypeError, "same format"),
         (lambda w: quantize(w, "int8"), TypeError, "quantised already"),
         (lambda w: linear(torch.ones(160), nn.Parameter(w[0])), ValueError, "cannot have one"),
         (lambda w: linear(torch.ones(192), w[0]), ValueError, r"has shape \[1, 4, 160\]"),

@@ -26,7 +26,7 @@ _ROTATION = (np.array([[rotation_sign(i)] for i in range(ROTATED)]) * _HADAMARD 
 
 
 class QuantizedTensor(Tensor):
-    """Read-only weights [..., D] in a quantised format.
+    """Frozen weights [..., D] in a quantised format.
 
     It has the shape and the dtype of the floats that it stands for. It stays quantised when it is moved, cast, copied,
     stacked or cut into whole rows; any other operation of torch sees those floats. Our own functions take `blocks` and
@@ -95,11 +95,10 @@ class QuantizedTensor(Tensor):
             return _as_floats(first.with_blocks(first.blocks[args[1]]))
         if operation is _aten._to_copy and (dtype := kwargs.get("dtype") or first.dtype).is_floating_point:
             return cls.from_key(first.blocks.to(kwargs.get("device"), copy=True), first.key, dtype)
-        if operation is _aten.copy_ and _alike(args[:2]):
-            torch.autograd.graph.increment_version(first.blocks.copy_(args[1].blocks))  # nothing counts in here
-            return first
+        if operation is _aten.copy_ and is_quantized(first):
+            return _copy_into(first, args[1])
         if is_quantized(changed := first if operation.__name__.endswith("_") else kwargs.get("out")):
-            raise TypeError(f"{func} cannot change {changed}; give it a tensor of the same format, or dequantize it.")
+            raise TypeError(f"{func} cannot change {changed}; dequantize it first.")
         tensors = first if isinstance(first, list) else [first]
         # A view must be of its base's kind.
         with torch.inference_mode(first.is_inference()) if func.is_view else nullcontext():
@@ -109,6 +108,16 @@ class QuantizedTensor(Tensor):
 
 
 torch.serialization.add_safe_globals([QuantizedTensor])  # so that `torch.load` reads a state dict by default
+
+
+def _copy_into(target: QuantizedTensor, source: Tensor) -> Tensor:
+    if not _alike([target, source]):
+        source = _as_floats(source).to(target.device).expand(target.shape)
+        if torch.equal(source, _as_floats(target)):  # as when DDP broadcasts it; a second rounding could move it
+            return target
+        source = quantize(source, target.format.name)
+    torch.autograd.graph.increment_version(target.blocks.copy_(stored(source)))  # torch counts no change in here
+    return target
 
 
 def _on_rows(func: Any, tensors: list[QuantizedTensor], *args: Any) -> Any:
