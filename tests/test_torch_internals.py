@@ -7,6 +7,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -143,6 +145,27 @@ def test_convert_tensors_and_initializer():
     assert attention.in_proj_weight.all()
 
 
+def test_stored_members_and_without_checkpoint_wrapper():
+    module = torch.nn.Linear(1, 1, bias=False)
+    module.tied, module.child = module.weight, torch.nn.Identity()
+    module.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert internals.stored_members(module).keys() == {"weight", "tied", "child"}
+    assert internals.without_checkpoint_wrapper(checkpoint_wrapper(module)) is module
+
+
+def test_assert_async():
+    with pytest.raises(RuntimeError, match="the message"):
+        internals.assert_async(torch.tensor(False), "the message")
+
+
+def test_count_flops():
+    torch.library.custom_op("counted::twice", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor")
+    with FlopCounterMode(display=False) as counter:
+        internals.count_flops(torch.ops.counted.twice, lambda x, out_val: x.numel())
+        torch.ops.counted.twice(torch.ones(3))
+    assert counter.get_total_flops() == 3
+
+
 def test_is_data_parallel_replica():
     module = torch.nn.Identity()
     assert not internals.is_data_parallel_replica(module)
@@ -190,6 +213,10 @@ def process_group():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield dist.group.WORLD
     dist.destroy_process_group()
+
+
+def test_flattened(process_group):
+    assert internals.flattened(init_device_mesh("cpu", (1, 1), mesh_dim_names=("data", "expert"))).shape == (1,)
 
 
 def test_set_timeout(process_group):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._compile import _disable_dynamo
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules import module as modules
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -26,6 +27,7 @@ without_tracing_modes = _disable_current_modes
 eager = _disable_dynamo
 """`torch.compiler.disable`, in the form that torch's optimisers use: it does not import the compiler."""
 
+assert_async = torch._assert_async
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 foreach_mul_, foreach_norm = torch._foreach_mul_, torch._foreach_norm
 
@@ -120,6 +122,17 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return module._modules, module._parameters, {} if module._non_persistent_buffers_set else module._buffers
 
 
+def stored_members(module: nn.Module) -> dict[str, Any]:
+    """A module's own children and stored tensors. One that is shared is listed under each of its names."""
+    members = {**module._modules, **module._parameters, **module._buffers}
+    unstored = module._non_persistent_buffers_set
+    return {name: member for name, member in members.items() if member is not None and name not in unstored}
+
+
+def without_checkpoint_wrapper(module: nn.Module) -> nn.Module:
+    return getattr(module, "_checkpoint_wrapped_module", module)
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], *, recurse: bool) -> None:
     """What `Module.to` does, with any function, and optionally without the children."""
     module._apply(convert, recurse)
@@ -183,3 +196,22 @@ def unpack_hook() -> object | None:
 def set_timeout(group: Any, timeout: timedelta) -> None:
     """Change the timeout of a process group. None is the default group."""
     torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def flattened(mesh: DeviceMesh) -> DeviceMesh:
+    """All the ranks of a mesh, in one dimension."""
+    return mesh._flatten() if mesh.ndim > 1 else mesh
+
+
+def count_flops(operator: Any, formula: Callable[..., int]) -> None:
+    """Have an operator hand each `FlopCounterMode` its formula when they meet.
+
+    A counter copies the table of `register_flop_formula` when it is made, which can be before the operator exists.
+    """
+    from torch.utils.flop_counter import _FlopCounterMode
+
+    def count(mode: Any, *call: Any) -> Any:
+        mode.counter.flop_registry.setdefault(operator, formula)
+        return mode.__torch_dispatch__(*call)
+
+    torch.library.register_torch_dispatch(operator.default, _FlopCounterMode, count)

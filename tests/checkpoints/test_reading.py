@@ -163,7 +163,7 @@ def test_copying_over_a_loaded_models_file_leaves_the_model(ours, in_transformer
 def test_loading_imports_neither_transformers_nor_the_compiler(mixtral):
     code = "import sys, sparsegate as sg; sg.load(sys.argv[1]); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code, mixtral], text=True).split()
-    assert {"transformers", "torch._dynamo", "safetensors"}.intersection(imported) == {"safetensors"}
+    assert {"transformers", "torch._dynamo", "triton", "safetensors"}.intersection(imported) == {"safetensors"}
 
 
 def test_damage_is_named(mixtral):

@@ -1,14 +1,13 @@
 """What `torch.utils.flop_counter.FlopCounterMode` counts for our operators: their matmuls, as for torch's own."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import _FlopCounterMode
 
 from sparsegate.kernels.flow import Projection
+from sparsegate.torch_internals import count_flops
 
 _FIELDS = len(Projection._fields)
 
@@ -60,26 +59,9 @@ def _linear_backward(wanted: list[bool], grad: Tensor, *arguments: Any, out_val:
     return rows * (wanted[0] * _row_flops(layer) + _row_flops(layer, wanted[1:]))
 
 
-_FORMULAS = {
-    "experts": _experts_forward,
-    "tracked_experts": _experts_forward,
-    "experts_backward": _experts_backward,
-    "linear": _linear_forward,
-    "tracked_linear": _linear_forward,
-    "linear_backward": _linear_backward,
-}
-
-
-def _count(name: str, mode: Any, *call: Any) -> Any:
-    mode.counter.flop_registry.setdefault(getattr(torch.ops.sparsegate, name), _FORMULAS[name])
-    return mode.__torch_dispatch__(*call)
-
-
-def register(library: torch.library.Library) -> None:
-    """Have each operator hand a counter its formula when they meet.
-
-    A counter copies the table of `register_flop_formula` when it is made, which can be before this module is loaded.
-    """
-    for name in _FORMULAS:
-        operator = f"sparsegate::{name}"
-        torch.library.register_torch_dispatch(operator, _FlopCounterMode, partial(_count, name), lib=library)
+count_flops(torch.ops.sparsegate.experts, _experts_forward)
+count_flops(torch.ops.sparsegate.tracked_experts, _experts_forward)
+count_flops(torch.ops.sparsegate.experts_backward, _experts_backward)
+count_flops(torch.ops.sparsegate.linear, _linear_forward)
+count_flops(torch.ops.sparsegate.tracked_linear, _linear_forward)
+count_flops(torch.ops.sparsegate.linear_backward, _linear_backward)

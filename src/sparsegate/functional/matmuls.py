@@ -70,6 +70,7 @@ def experts(
     (up, up_key), (down, down_key) = _operand(up), _operand(down)
     tensors = (x, weights, up, *up_extras, down, *down_extras)
     arguments = (*tensors, expert_ids, rows, activation.key, up_key, down_key, backend, dtype)
+    operators.meet_flop_counter()
     return operators.tracked_experts(*arguments)[0] if _needs_grad(tensors) else operators.experts(*arguments)
 
 
@@ -94,6 +95,7 @@ def _project(x: Tensor, layer: Projection, expert_ids: Tensor, backend: str, dty
 
 
 def _linear(tensors: tuple[Tensor | None, ...], *others: Any) -> Tensor:
+    operators.meet_flop_counter()
     return (operators.tracked_linear if _needs_grad(tensors) else operators.linear)(*tensors, *others)
 
 

@@ -5,6 +5,7 @@ been swapped since the forward pass. Only the `tracked_` forms have autograd rul
 cost a call that needs no gradient a tenth of its time when decoding.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsegate.functional import flops
 from sparsegate.functional.checks import INTEGERS, check, check_projection, check_routes
 from sparsegate.functional.derivatives import Gradients, refuse_second_derivative
 from sparsegate.kernels import flow
@@ -219,4 +219,9 @@ torch.library.register_autograd(tracked_experts, _differentiate_experts, setup_c
 torch.library.register_autograd(tracked_linear, _differentiate_linear, setup_context=_save_linear, lib=_LIBRARY)
 torch.library.register_autograd(experts_backward, refuse_second_derivative, lib=_LIBRARY)
 torch.library.register_autograd(linear_backward, refuse_second_derivative, lib=_LIBRARY)
-flops.register(_LIBRARY)
+
+
+def meet_flop_counter() -> None:
+    """Register the operators' FLOPs once torch's counter is loaded. Loading it here would load Triton too."""
+    if not torch.compiler.is_dynamo_compiling() and "torch.utils.flop_counter" in sys.modules:
+        from sparsegate.functional import flops  # noqa: F401

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from transformers.masking_utils import eager_mask
 from transformers.models.auto import modeling_auto
 
@@ -20,6 +19,7 @@ from sparsegate.hf.introspection import find_blocks, is_experts
 from sparsegate.hf.meta_model import EXPERT_COUNTS, config_of, groups_of, on_meta_device, options_of
 from sparsegate.hf.quantization import choose_formats
 from sparsegate.kernels.quantization import FORMATS, Format
+from sparsegate.torch_internals import tree_leaves
 
 log = logging.getLogger(__name__)
 

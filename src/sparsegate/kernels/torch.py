@@ -12,6 +12,7 @@ from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.flow import is_transposed
 from sparsegate.kernels.groups import Groups, Rows, Term, routing_error
 from sparsegate.kernels.quantization import dequantize, is_quantized
+from sparsegate.torch_internals import assert_async
 
 _MAX_GROUPS = 1024  # `grouped_mm` takes fewer
 
@@ -121,7 +122,7 @@ class GroupedMmGroups(_Unfused):
             return TorchGroups.sort(expert_ids, num_experts, max_rows, dtype)
         ids, order = expert_ids.reshape(-1).long().sort(stable=True)
         ends = torch.searchsorted(ids, torch.arange(num_experts, device=ids.device), right=True, out_int32=True)
-        torch._assert_async(
+        assert_async(
             ((ids >= 0) & (ids <= num_experts)).all() & (ends[-1] <= max_rows),
             "sparsegate: an expert id is out of range, or more pairs have an expert than max_rows",
         )

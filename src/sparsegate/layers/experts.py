@@ -70,17 +70,17 @@ class LoraExperts(Experts):
         self.up, self.down, self.rank, self.merged = experts.up, experts.down, rank, merged
         self.up_a, self.up_b = _factors(experts.up, rank)
         self.down_a, self.down_b = _factors(experts.down, rank)
+        self.register_state_dict_post_hook(_store_merged)
 
     def _updates(self) -> dict[str, Any]:
         up_a, up_b, down_a, down_b = (local(getattr(self, name)) for name in FACTORS)
         return {"up_lora": (multiply(up_a, _LORA_SCALE), up_b), "down_lora": (multiply(down_a, _LORA_SCALE), down_b)}
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self.merged:
-            destination[f"{prefix}up"] = with_update(self.up, self.up_a, self.up_b)
-            destination[f"{prefix}down"] = with_update(self.down, self.down_a, self.down_b)
-        else:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
+
+def _store_merged(experts: LoraExperts, state: dict[str, Any], prefix: str, _: Any) -> None:
+    if experts.merged:
+        state[f"{prefix}up"] = with_update(experts.up, state.pop(f"{prefix}up_a"), state.pop(f"{prefix}up_b"))
+        state[f"{prefix}down"] = with_update(experts.down, state.pop(f"{prefix}down_a"), state.pop(f"{prefix}down_b"))
 
 
 @torch.no_grad()

@@ -229,11 +229,8 @@ def _balance_backward(
     required: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`Ledger._backward`, opaque to the compiler: taking `grad` keeps it in backward, and the key's gradient alive."""
-    ledger = _ledgers.get(int(key))
-    if ledger is None:  # the layer is gone, and only its graph is left
-        if required:
-            raise RuntimeError(_NO_BALANCER)
-        return means.new_zeros(()), means.new_zeros(counts.shape[0] - 3), torch.zeros_like(key)
+    # If the layer is gone, and only its graph is left, it has no Balancer either.
+    ledger = _ledgers.get(int(key)) or Ledger(counts.shape[0] - 3, Balancing())
     return *ledger._backward(counts, means, scaled_probs, choices, required), torch.zeros_like(key)
 
 

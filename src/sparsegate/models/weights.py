@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from sparsegate import functional
 from sparsegate.layers import MoE
 from sparsegate.layers.experts import FACTORS, LoraExperts
+from sparsegate.torch_internals import stored_members, without_checkpoint_wrapper
 
 # Attributes that say how a module runs, or that transformers only keeps for its records.
 _INCIDENTAL = (
@@ -71,7 +72,7 @@ def check_same_model(live: nn.Module, described: nn.Module) -> None:
 
 
 def _differences(live: nn.Module, described: nn.Module, path: str) -> Iterator[str]:
-    live = getattr(live, "_checkpoint_wrapped_module", live)  # which leaves no trace in a state dict
+    live = without_checkpoint_wrapper(live)  # which leaves no trace in a state dict
     kind = type(described)
     if not isinstance(live, kind):
         yield f"{path} is a {type(live).__name__}, where its config gives a {kind.__name__}"
@@ -90,7 +91,7 @@ def _differences(live: nn.Module, described: nn.Module, path: str) -> Iterator[s
                 field = next(field for field, stated in value if getattr(found, field) != stated)
                 name, found, value = f"{name}.{field}", getattr(found, field), getattr(value, field)
             yield f"{path}.{name} is {found!r:.60}, where its config gives {value!r:.60}"
-    parts, wanted = _parts(live), _parts(described)
+    parts, wanted = stored_members(live), stored_members(described)
     for name in sorted(parts.keys() ^ wanted.keys()):
         if not (isinstance(live, LoraExperts) and name in FACTORS):
             yield f"{path}.{name} was {'added' if name in parts else 'removed'}"
@@ -103,13 +104,6 @@ def _differences(live: nn.Module, described: nn.Module, path: str) -> Iterator[s
 
 def _is_ours(method: Any) -> bool:
     return getattr(method, "__module__", "").startswith("sparsegate.")
-
-
-def _parts(module: nn.Module) -> dict[str, Any]:
-    """A module's own children and stored tensors. One that is shared is listed under each of its names."""
-    parts = {**module._modules, **module._parameters, **module._buffers}
-    unstored = module._non_persistent_buffers_set
-    return {name: part for name, part in parts.items() if part is not None and name not in unstored}
 
 
 def _fits(weight: Tensor, wanted: Tensor) -> bool:

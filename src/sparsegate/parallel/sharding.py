@@ -17,6 +17,7 @@ from sparsegate.layers.shards import chunk, is_sharded, local
 from sparsegate.parallel.dispatcher import TokenDispatcher, Traffic
 from sparsegate.parallel.placing import check_initializable, in_order_of_building, own_tensors, place
 from sparsegate.parallel.replicas import Replicas
+from sparsegate.torch_internals import flattened
 
 _ATTRIBUTE = "_sparsegate_sharding"
 _LANGUAGE_MODEL_METHODS = ("loss", "step", "next_logits")  # FSDP2 would gather weights for `forward` only
@@ -65,7 +66,7 @@ def shard(
         **fsdp_options: For `fully_shard`.
     """
     _check(model, mesh, fsdp, fsdp_options)
-    everyone = mesh._flatten() if mesh.ndim > 1 else mesh
+    everyone = flattened(mesh)
     group, device, traffic = everyone.get_group(), torch.device(mesh.device_type), Traffic()
     units = {model, *(unit for each in model.modules() if isinstance(each, nn.ModuleList) for unit in each)}
     gathered_dtype = getattr(fsdp_options.get("mp_policy"), "param_dtype", None)
