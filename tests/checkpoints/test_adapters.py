@@ -35,7 +35,7 @@ def adapted(folder, family="mixtral", **options):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, EXPERTS | ATTENTION) for family in FAMILIES if family != "llama"),
+        *((family, EXPERTS | ATTENTION) for family in FAMILIES if family not in ("llama", "mistral")),
         ("llama", {"target_modules": "all-linear"}),
         ("qwen2_moe", {"target_modules": r".*\.(k_proj|shared_expert_gate)", "use_rslora": True}),
         ("mixtral", {"target_modules": [], "target_parameters": ["experts.down_proj", "gate.weight"], "lora_alpha": 5}),

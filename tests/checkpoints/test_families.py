@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import sparsegate as sg
-from sparsegate.checkpoints.families import family_of
+from sparsegate.checkpoints.families import UnsupportedError, family_of
 from sparsegate.models import Decoder
 from tests.checkpoints.samples import distance, edit_config, their_model
 
@@ -99,6 +99,17 @@ def test_a_revised_config_reads_back_and_keeps_its_other_keys(family, rope, leng
     revised = family.revise_config(base, longer)
     assert family.read_config(revised) == longer
     assert revised | {"max_position_embeddings": 64} == base
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"factor": float("inf")}, {"factor": "x"}, {"rope_theta": 1}, {"partial_rotary_factor": 0.5}, {"rope_type": "su"}],
+    ids=str,
+)
+def test_a_scaling_that_the_decoder_cannot_compute_is_refused(changes):
+    config = their_model("llama").config.to_diff_dict() | {"rope_scaling": YARN | changes}
+    with pytest.raises(UnsupportedError, match="refuses its settings"):
+        family_of(config).read_config(config)
 
 
 def test_size_counts_no_more_of_a_cache_than_its_window():

@@ -4,7 +4,7 @@ import math
 from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from sparsegate import functional
@@ -70,6 +70,12 @@ class RotaryConfig(BaseModel):
 
     theta: PositiveFloat = 10_000.0
     scaling: Annotated[LinearScaling | Llama3Scaling | YarnScaling, Field(discriminator="kind")] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if isinstance(self.scaling, YarnScaling) and self.theta <= 1:
+            raise ValueError(f"theta={self.theta} gives YaRN no falling frequencies to ramp over; choose more than 1.")
+        return self
 
     def frequencies(self, head_dim: int) -> tuple[float, ...]:
         frequencies = self.theta ** -(np.arange(0, head_dim, 2) / head_dim)

@@ -103,7 +103,7 @@ class Family:
             raise
         except KeyError as error:
             raise UnsupportedError(f"it does not state {error.args[0]}") from None
-        except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             raise UnsupportedError(f"the decoder refuses its settings ({str(error).rstrip('.')})") from None
         # transformers' cache follows these even where the family's attention does not.
         require("layer_types", options.get("layer_types") or layer_types(result), layer_types(result))

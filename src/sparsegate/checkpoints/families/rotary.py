@@ -54,7 +54,7 @@ def context_length(options: Mapping[str, Any]) -> int:
     """The tokens that a model reads. A scaling is often added with no change to `max_position_embeddings`."""
     rope, stated = _parameters(options), options["max_position_embeddings"]
     unscaled = {"linear": stated, "yarn": rope["original_max_position_embeddings"]}.get(rope["rope_type"])
-    return max(stated, int(unscaled * rope["factor"])) if unscaled else stated
+    return max(stated, int(unscaled * float(rope["factor"]))) if unscaled else stated
 
 
 def _parameters(options: Mapping[str, Any]) -> dict[str, Any]:
