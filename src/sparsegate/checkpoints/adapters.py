@@ -50,12 +50,10 @@ class Adapter:
 
     Attributes:
         options: its adapter_config.json, which holds the fields of `peft.LoraConfig`.
-        revision: of its base on the hub.
     """
 
     def __init__(self, source: Source) -> None:
         self._source, self.name, self.folder, self.options = source, source.name, source.folder, source.config
-        self.revision: str | None = self.options.get("revision")
         if source.is_adapter and not source.has_weights:
             source.fetch([ADAPTER_WEIGHTS_FILE])
         if self.options.get("peft_type") != "LORA" or not source.has_weights:
@@ -73,7 +71,7 @@ class Adapter:
                 f"The base model of {self.name}, {base!r}, is not there; "
                 f"set base_model_name_or_path in its {ADAPTER_FILE}."
             )
-        return Source(base, self.revision)
+        return Source(base, self.options.get("revision"))
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

@@ -32,7 +32,7 @@ class Source:
     def __init__(
         self, name: str, revision: str | None = None, files: Sequence[str] = (INDEX_FILE, *TOKENIZER_FILES)
     ) -> None:
-        self.name, self._is_local = name, Path(name).exists()
+        self.name, self.revision, self._is_local = name, revision, Path(name).exists()
         wanted = [CONFIG_FILE, ADAPTER_FILE, *files]
         self.folder = Path(name) if self._is_local else _download(name, wanted, revision, quiet=True)
         self.is_adapter = (self.folder / ADAPTER_FILE).is_file()

@@ -15,7 +15,6 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.quantizers.auto import get_hf_quantizer
-from transformers.utils import cached_file
 
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import Adapter
@@ -54,9 +53,9 @@ def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | N
     try:
         if adapter := Adapter(stored) if stored.is_adapter else None:
             _check_options(adapter)
-        base, revision = (adapter.base, adapter.revision) if adapter else (stored, None)
+        base = adapter.base if adapter else stored
         keys = list(adapter.tensors) if adapter else []
-        model = _model(base.name, revision, dtype, quantize, whole=any(".language_model." in key for key in keys))
+        model = _model(base, dtype, quantize, whole=any(".language_model." in key for key in keys))
         origin = Origin(base, model, keys)
         if adapter:
             model = apply_adapter(model, adapter)
@@ -69,12 +68,7 @@ def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | N
             f"{source} needs custom code, which sparsegate never runs; upgrade transformers, or load the model "
             "yourself and wrap it in sparsegate.hf.CausalLM."
         ) from error
-    return CausalLM(model.eval(), _tokenizer({stored.name: None, base.name: revision}, model), origin)
-
-
-def _file(source: str, name: str, revision: str | None) -> str | None:
-    quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(source, name, revision=revision, **quietly)
+    return CausalLM(model.eval(), _tokenizer([stored, base], model), origin)
 
 
 @contextmanager
@@ -93,15 +87,15 @@ def _small_files(source: str) -> Iterator[str]:
         yield copied
 
 
-def _model(source: str, revision: str | None, dtype: torch.dtype | None, quantize: str | None, *, whole: bool) -> Any:
+def _model(stored: Source, dtype: torch.dtype | None, quantize: str | None, *, whole: bool) -> Any:
     """With `whole`, a multimodal model keeps its other parts and its names, where transformers would drop them."""
     # Weights that are to be quantised need not be widened first.
     widen_later = quantize is not None and dtype == torch.float32
-    first = None if widen_later else dtype
+    first, source, revision = None if widen_later else dtype, stored.name, stored.revision
     with _small_files(source) as small:
         config = AutoConfig.from_pretrained(small, revision=revision, trust_remote_code=False)
         sampling = GenerationConfig.from_model_config(config)
-        if _file(small, GENERATION_FILE, revision):
+        if (stored.folder / GENERATION_FILE).exists():
             sampling = GenerationConfig.from_pretrained(small, revision=revision)
     auto = multimodal_class(config) if whole else AutoModelForCausalLM
     with on_meta_device():
@@ -177,22 +171,24 @@ def _check_options(adapter: Adapter) -> None:
         raise ValueError(f"{adapter.name} has {name}={adapter.options[name]!r:.60}, {reason}; run it with PEFT itself.")
 
 
-def _tokenizer(revisions: dict[str, str | None], model: Any) -> Tokenizer | None:
+def _tokenizer(sources: list[Source], model: Any) -> Tokenizer | None:
     """The first tokenizer among the sources. transformers builds it, since it knows more classes than we do."""
-    for source, revision in revisions.items():
-        if file := _file(source, TOKENIZER_CONFIG_FILE, revision) or _file(source, TOKENIZER_FILE, revision):
-            built = _build_tokenizer(source, revision, model) if Path(file).name == TOKENIZER_CONFIG_FILE else None
-            tokenizer = Tokenizer.load(Path(file).parent, built)
-            if not _file(source, GENERATION_FILE, revision):  # an adapter goes by its base's
+    for source in sources:
+        built = _build_tokenizer(source, model) if (source.folder / TOKENIZER_CONFIG_FILE).exists() else None
+        if built or (source.folder / TOKENIZER_FILE).exists():
+            tokenizer = Tokenizer.load(source.folder, built)
+            if not (source.folder / GENERATION_FILE).exists():  # an adapter goes by its base's
                 tokenizer = replace(tokenizer, sampling=model.generation_config.to_diff_dict())
             stops = model.generation_config.eos_token_id
             return tokenizer.with_end_ids([stops] if isinstance(stops, int) else stops or ())
     return None
 
 
-def _build_tokenizer(source: str, revision: str | None, model: Any) -> tuple[Any, dict[str, str]]:
-    with _small_files(source) as small:  # the model's config decides the class, and an adapter's folder has none
-        theirs = AutoTokenizer.from_pretrained(small, revision=revision, config=model.config, trust_remote_code=False)
+def _build_tokenizer(source: Source, model: Any) -> tuple[Any, dict[str, str]]:
+    with _small_files(source.name) as small:  # the model's config decides the class, and an adapter's folder has none
+        theirs = AutoTokenizer.from_pretrained(
+            small, revision=source.revision, config=model.config, trust_remote_code=False
+        )
     if not hasattr(theirs, "backend_tokenizer"):
         raise ValueError(
             f"{type(theirs).__name__} is not built on the tokenizers library; give the model a tokenizer.json."
