@@ -56,7 +56,7 @@ class Checkpoint:
         }
 
     def load(self, precision: Precision, *, map_experts: bool = False) -> Decoder:
-        """Build the decoder in memory of its own, so that nothing that happens to its files can change it.
+        """Build the decoder. Nothing that later happens to its files can change it.
 
         Args:
             map_experts: leave routed experts in their file, for a caller that is about to copy its shard of them.
@@ -70,8 +70,9 @@ class Checkpoint:
         tokenizer = self.tokenizer
 
         def read(name: str) -> Tensor:
-            whole = weights[name].map() if map_experts and ".experts." in name else weights[name].read()
-            return whole.to(precision.device)
+            if precision.device.type != "cpu":
+                return weights[name].read().to(precision.device)
+            return weights[name].map(guarded=not (map_experts and ".experts." in name))
 
         # A conversion uses all of torch's threads by itself, and the way to a GPU holds one tensor at a time.
         plain = [name for name, weight in weights.items() if weight.extents and precision.device.type == "cpu"]

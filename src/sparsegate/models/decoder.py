@@ -16,6 +16,7 @@ from sparsegate.layers import Experts, MoE, MoEConfig
 from sparsegate.layers.shards import is_sharded
 from sparsegate.models.config import DecoderConfig, LayerConfig
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
+from sparsegate.models.leases import release_leases
 from sparsegate.models.mixer import Mixer, Positions, StateSpec
 from sparsegate.models.norm import RMSNorm
 from sparsegate.models.storage import output_folder
@@ -108,6 +109,11 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.d_model, config.norm_eps)
         self.head = None if config.tie_embeddings else nn.Parameter(torch.empty(config.vocab_size, config.d_model))
         self.reset_parameters()
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            release_leases()
+        return super().train(mode)
 
     def reset_parameters(self) -> None:
         """Draw the decoder's own weights. Like torch's modules, it leaves its children to theirs."""

@@ -21,6 +21,7 @@ from torch import Tensor
 from sparsegate.kernels.quantization import Format, QuantizedTensor, format_named, is_quantized, stored
 from sparsegate.layers.shards import local
 from sparsegate.machine.threads import share_cores
+from sparsegate.models.leases import LeasedFile
 from sparsegate.models.storage import reading
 
 OnProgress = Callable[[int, int], None]
@@ -95,10 +96,19 @@ class WeightsFile:
     def mapping(self) -> mmap.mmap:
         return mmap.mmap(self.handle.fileno(), 0, access=mmap.ACCESS_COPY)
 
+    @cached_property
+    def leased(self) -> LeasedFile | None:
+        leased = LeasedFile.of(self.handle.fileno())
+        self._check_unchanged()
+        return leased
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Any number of threads may call this at once."""
         while buffer and (count := self._read_some(buffer, offset)):
             buffer, offset = buffer[count:], offset + count
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
         if self._version() != (self.size, self._modified):
             raise ValueError(f"{self.path} changed while it was being read; wait until it is whole, and try again.")
 
@@ -179,12 +189,20 @@ class LazyTensor:
         assert whole is not None
         return self.spec.over(whole)
 
-    def map(self) -> Tensor:
-        """The tensor over its file's own pages where it can be, for a caller that copies a part and drops the rest."""
+    def map(self, *, guarded: bool = False) -> Tensor:
+        """The tensor over its file's own pages where it can be, and otherwise as `read` gives it.
+
+        Args:
+            guarded: map it only under a lease. Without one, the caller must copy what it needs and drop the rest.
+        """
         if len(self.extents) != 1 or not self.spec.nbytes:
             return self.read()
         file, offset, nbytes = self.extents[0]
-        pages = memoryview(file.mapping)[offset : offset + nbytes]
+        pages: memoryview | None
+        if not guarded:
+            pages = memoryview(file.mapping)[offset : offset + nbytes]
+        elif file.leased is None or (pages := file.leased.view(offset, nbytes)) is None:
+            return self.read()
         return self.spec.over(torch.frombuffer(pages, dtype=torch.uint8))
 
 
