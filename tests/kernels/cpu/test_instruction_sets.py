@@ -191,6 +191,6 @@ def test_no_kernel_uses_avx_where_numba_has_switched_it_off(probed, monkeypatch)
 
 def assert_tile_stays_in_registers(assembly, instruction, spill, target, words):
     """Some loop holds the tile's products for so many words, and touches no vector on the stack."""
-    blocks = re.split(r"^\S+:", assembly, flags=re.MULTILINE)
+    blocks = re.split(r"^\S+:|^\tjne\t", assembly, flags=re.MULTILINE)  # what follows a loop may have no label
     loops = [block for block in blocks if block.count(instruction) == words * target.rows * target.vectors]
     assert any(not re.search(spill, loop) for loop in loops)

@@ -135,7 +135,8 @@ def add_tile(code: Code, totals: Totals, left: Int, right: Int, depth: Int, fetc
     for span in code.range(count_spans(code, depth)):
         rows = [left + span * (isa.rows * size) + i * size for i in range(len(totals))]
         panel = right + span * (packed_words(format) * step)
-        for run in code.range(format.runs):
+        # Out of a loop of one turn, LLVM would hoist the activations' scales and spill them.
+        for run in code.range(format.runs) if format.runs > 1 else [code.integer(0)]:
             sums = [[Variable(code.zeros) for _ in line] for line in totals]
             for start in code.range(words, code.lanes):
                 fetch()
