@@ -83,6 +83,12 @@ def test_cached_decoding_equals_the_full_pass(make_decoder, preset):
         assert_as_a_full_pass(model, request)
 
 
+@pytest.mark.compiles
+def test_the_decoder_compiles_as_one_graph(make_decoder):
+    model, ids = make_decoder(), torch.randint(256, (2, 9))
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(ids), model(ids))
+
+
 def test_padding_does_not_change_the_loss(make_decoder):
     model, ids = make_decoder(), torch.randint(256, (1, 12))
     mask = (torch.arange(11) < 6)[None]

@@ -87,9 +87,9 @@ class Attention(Mixer):
         heads = functional.linear(x, self.qkv, self.qkv_bias)
         if config.qk_norm:
             heads = self._normalized(heads)
-        rotation = positions.derive(Rotation.at, self._frequencies, config.rotary.magnitude)
+        cos, sin = positions.derive(Rotation, self._frequencies, config.rotary.magnitude)
         heads = heads.unflatten(-1, (-1, config.head_dim))
-        heads = functional.rotary(heads, *rotation, config.num_heads + config.num_kv_heads)
+        heads = functional.rotary(heads, cos, sin, config.num_heads + config.num_kv_heads)
         mixed = functional.packed_attention(heads, config.num_kv_heads, config.scale, window=config.window, state=state)
         return functional.linear(mixed.flatten(2), self.out)
 

@@ -1,15 +1,13 @@
 """What a decoder and its engine ask of a token mixer: the part of a layer through which tokens see each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from sparsegate.kernels.paging import PagedState
-
-T = TypeVar("T")
 
 
 class StateSpec(NamedTuple):
@@ -36,11 +34,11 @@ class Positions:
         self.index = index
         self._derived: dict[Hashable, Any] = {}
 
-    def derive(self, function: Callable[..., T], *arguments: Hashable) -> T:
-        """`function(index, *arguments)`, computed once for all the layers that ask."""
-        key = function.__qualname__, *arguments
+    def derive(self, kind: Any, *arguments: Hashable) -> Any:
+        """`kind.at(index, *arguments)`, computed once for all the layers that ask."""
+        key = kind, *arguments
         if key not in self._derived:
-            self._derived[key] = function(self.index, *arguments)
+            self._derived[key] = kind.at(self.index, *arguments)
         return self._derived[key]
 
 

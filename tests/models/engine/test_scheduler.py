@@ -51,7 +51,7 @@ def test_under_random_arrivals_aborts_and_shared_prefixes_each_request_gets_what
         if requests and random.random() < 0.1:
             random.choice(requests)[0].paused ^= True
         engine.step()
-        assert engine.cache is None or engine.cache.nbytes <= budget
+        assert engine.cache.nbytes <= budget
     for request, _ in requests:
         request.paused = False
     finish(engine)

@@ -4,10 +4,12 @@ The launches are the whole computation only if nothing else touches a number, so
 Any operation of its own that computes is a graph break.
 """
 
+import math
 import threading
+import weakref
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_void_p, cast
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -83,6 +85,7 @@ class _Capture(torch_internals.ThreadDispatchMode):
         self.starts: list[int] = []
         self.constants: list[object] = []
         self.blocks: list[Any] = []
+        self.leases: list[object] = []
         self.idle: dict[int, list[Any]] = defaultdict(list)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,24 +100,28 @@ class _Capture(torch_internals.ThreadDispatchMode):
         self.constants.append(func(*args, **kwargs))
         return self.constants[-1]
 
-    def add(self, kernel: int, threads: int, words: "array[int]", pointers: Iterable[tuple[int, Any]]) -> None:
+    def add(self, kernel: int, threads: int, words: "array[int]", pointers: dict[int, Any]) -> None:
         self.starts.append(len(self.launches))
         self.launches.extend((kernel, threads, len(words)))
-        for place, target in pointers:
-            if isinstance(target, array):
+        for place, target in pointers.items():
+            if type(target) is array:
                 self.constants.append(target)
-            elif target is not None and (base := target.untyped_storage().data_ptr()) in self.inputs:
+            elif (base := target.untyped_storage().data_ptr()) in self.inputs:
                 self.slots.extend((len(self.launches) + place, self.inputs[base], words[place] - base))
         self.launches.extend(words)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory that lives as long as the graph. Layers pass it on to each other, so it stays in cache."""
-        idle = self.idle[size := torch.Size(shape).numel() * dtype.itemsize]
         with torch_internals.without_dispatch_modes():
-            if not idle:
-                self.blocks.append(memory.recycled((max(size, 1),), torch.uint8).numpy())
+            if not (size := math.prod(shape) * dtype.itemsize):
+                return torch.empty(shape, dtype=dtype, device="cpu")
+            if not (idle := self.idle[size]):
+                self.blocks.append(memory.recycled((size,), torch.uint8).numpy())
                 idle.append(self.blocks[-1])
-            return memory.lease(idle.pop(), shape, dtype, idle.append)
+            block = idle.pop()
+            lease = memoryview(block)  # dies with the last view of the tensor
+            self.leases.append(weakref.ref(lease, lambda _: idle.append(block)))
+            return torch.frombuffer(lease, dtype=dtype).view(shape)
 
 
 class Graph(Generic[Result]):
@@ -144,6 +151,7 @@ class Graph(Generic[Result]):
         finally:
             capturing.graph = None
             torch_internals.pop_dispatch_modes(keep=modes)  # Ctrl-C can fall between a push and its pop
+        capture.leases.clear()
         self.scratch = sum(block.nbytes for block in capture.blocks)
         self._capture, self._inputs = capture, array("q", [0] * (len(inputs) + 1))
         self._current = array("q", [0] * max((capture.launches[start + 2] for start in capture.starts), default=0))

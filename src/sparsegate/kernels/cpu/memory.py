@@ -7,8 +7,6 @@ malloc gives large blocks back at once. So blocks whose tensors have died wait h
 import math
 import mmap
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,14 +37,10 @@ def recycled(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if size < _SMALLEST:
         return torch.empty(shape, dtype=dtype, device="cpu")
     step = 1 << size.bit_length() - 4  # sizes are rounded up by at most an eighth, so that near ones match
-    return lease(_take(-(-size // step) * step), shape, dtype, _give_back)
-
-
-def lease(block: Any, shape: tuple[int, ...], dtype: torch.dtype, give_back: Callable[[Any], None]) -> Tensor:
-    """A tensor at the start of a buffer. `give_back(block)` is called once it and all its views have died."""
-    view = np.frombuffer(block, np.uint8, math.prod(shape) * dtype.itemsize)
-    weakref.finalize(view, give_back, block).atexit = False
-    storage = torch.from_numpy(view).untyped_storage()
+    block = _take(-(-size // step) * step)
+    lease = np.frombuffer(block, np.uint8, size)
+    weakref.finalize(lease, _give_back, block).atexit = False
+    storage = torch.from_numpy(lease).untyped_storage()
     # Autograd would not let its user change a view in place.
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
 

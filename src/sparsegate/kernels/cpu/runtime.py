@@ -12,7 +12,7 @@ import struct
 import threading
 import typing
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -164,7 +164,8 @@ class Kernel:
         given, function = self._flatten(self._arguments(**self._zeros, **arguments)), self.compiled(isa).address
         words = self._pack(given)
         if capturing.graph:
-            capturing.graph.add(function, threads, words, [(place, given[place]) for place in self._pointers])
+            pointers = {place: given[place] for place in self._pointers if given[place] is not None}
+            capturing.graph.add(function, threads, words, pointers)
             return
         share_cores()
         if threads > 1:
@@ -239,7 +240,7 @@ class Capture(typing.Protocol):
 
     fault: "array[int]"
 
-    def add(self, kernel: int, threads: int, words: "array[int]", pointers: Iterable[tuple[int, Any]]) -> None: ...
+    def add(self, kernel: int, threads: int, words: "array[int]", pointers: dict[int, Any]) -> None: ...
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 

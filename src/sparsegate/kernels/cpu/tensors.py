@@ -31,6 +31,13 @@ def strided(matrix: Tensor, order: Tensor | None = None, transposed: bool = Fals
     return Matrix(matrix, format, matrix.stride(0) * matrix.itemsize, order, transposed, BY_ROW)
 
 
+def by_row(tensor: Tensor, width: int) -> Matrix:
+    """A caller's numbers in rows of `width`, in place if they are some of the columns of a wider tensor."""
+    if tensor.is_contiguous():  # a view would cost a graph's capture as much as the launch
+        return Matrix(contiguous(tensor), FORMAT_OF[tensor.dtype], width * tensor.itemsize, None, 0, BY_ROW)
+    return strided(tensor.reshape(-1, width))
+
+
 def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A caller's tensor, checked, or a copy of it."""
     if torch_internals.is_lazy(tensor):

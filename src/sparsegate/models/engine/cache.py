@@ -8,13 +8,16 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from sparsegate import functional
 from sparsegate.kernels.paging import PAGE, PageTable
 from sparsegate.models.engine.prefixes import Key, PrefixCache, keys_of
 from sparsegate.models.engine.request import Request
+from sparsegate.models.memory import free_memory
 from sparsegate.models.mixer import StateSpec
 
 _LOGITS = "logits"
-_PREFIX_SHARE = 0.25  # of the budget
+_FREE_SHARE, _PREFIX_SHARE = 0.9, 0.25
+_USUAL_PREFIXES = 256 << 20  # bytes
 
 
 class State(NamedTuple):
@@ -51,11 +54,12 @@ class Group(NamedTuple):
 class PagedCache:
     """Gives requests their pages, within a budget in bytes that the prefix cache yields to."""
 
-    def __init__(self, specs: Sequence[StateSpec], device: torch.device, budget: int) -> None:
+    def __init__(self, specs: Sequence[StateSpec], device: torch.device, budget: int | None) -> None:
         self.groups = [
             Group(spec, [i for i, each in enumerate(specs) if each == spec]) for spec in dict.fromkeys(specs)
         ]
-        self.device, self.budget, self.prefixes = device, budget, PrefixCache(int(budget * _PREFIX_SHARE))
+        self.device, self.prefixes, self._stated_budget, self._budget = device, PrefixCache(), budget, budget or 0
+        self._most_prefixes = _USUAL_PREFIXES if budget is None else budget
         self._is_recurrent = any(spec.recurrent for spec in specs)
         self._pages: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
@@ -71,6 +75,8 @@ class PagedCache:
 
         Reading a last token again would round differently from the first time, and a seed would not repeat its reply.
         """
+        if self._stated_budget is None and not self._is_busy():
+            self._budget = int((free_memory(self.device) + self.nbytes) * _FREE_SHARE)
         state, length, logits = State([PageTable() for _ in self.groups], []), request.unread, None
         if reuse:
             keys = keys_of(request.tokens(0, length))
@@ -151,10 +157,16 @@ class PagedCache:
                 self.prefixes.put(keys[-1], i, table.pages[len(keys) - 1])
             elif self._make_space(group.page_bytes):  # the request may go on writing its own
                 self.prefixes.put(keys[-1], i, self._new_page(group).copy_(table.pages[len(keys) - 1]))
-        self.prefixes.trim()
+        held = zip(self.groups, request.state.tables, strict=True)
+        self._most_prefixes = max(self._most_prefixes, 2 * sum(g.page_bytes * len(table.pages) for g, table in held))
+        self.prefixes.trim(min(self._most_prefixes, int(self._budget * _PREFIX_SHARE)))
+
+    def _is_busy(self) -> bool:
+        """Whether a request has pages, which may be untouched as yet and so count as free memory."""
+        return not set(map(id, self.prefixes.entries.values())).issuperset(self._pages)
 
     def _make_space(self, size: int) -> bool:
-        while (excess := self.nbytes + size - self.budget) > 0:
+        while (excess := self.nbytes + size - self._budget) > 0:
             if not self.prefixes.entries:
                 return False
             while excess > 0 and self.prefixes.entries:  # a page that a request also holds is not freed
@@ -162,7 +174,13 @@ class PagedCache:
         return True
 
     def _new_page(self, group: Group) -> Tensor:
+        shape, dtype = (len(group.layers), *group.spec.shape), group.spec.dtype
         with torch.inference_mode(False):  # a later pass may run outside it
-            page = torch.empty(len(group.layers), *group.spec.shape, dtype=group.spec.dtype, device=self.device)
+            if functional.choose_backend("auto", self.device, torch.float32) == "cpu":
+                from sparsegate.kernels.cpu import memory
+
+                page = memory.recycled(shape, dtype)
+            else:
+                page = torch.empty(shape, dtype=dtype, device=self.device)
         self._pages[id(page)] = page
         return page

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from sparsegate import torch_internals
 from sparsegate.kernels.quantization import stored
 
-_SETTING = bool | int | float | str | BaseModel | None
+_SETTING = int, float, str, type(None), BaseModel
+_OF_EVERY_MODULE = vars(nn.Module()).keys()
 _WHOLE_BELOW, _SAMPLES = 1 << 14, 256  # bytes
 
 
@@ -19,39 +20,41 @@ def has_hooks(model: nn.Module) -> bool:
     return any(map(torch_internals.has_forward_hooks, model.modules()))
 
 
-def fingerprint(model: nn.Module) -> list[Any]:
-    """A value that differs once the model computes something else. It keeps no weight alive.
-
-    Torch counts the changes to a tensor, but not those made through `.data` or NumPy, so bytes are sampled too.
-    """
-    first = next(model.parameters())
-    described: list[Any] = [first.dtype, first.device, _autocast(first.device)]
-    if has_hooks(model):
-        return described
-    for module in model.modules():
-        described.append((type(module).forward, torch_internals.is_compiled(module), _attributes(module)))
-    weights = _weights(model)
-    described += [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in weights]
-    described.append(torch_internals.versions([each for each in weights if not each.is_inference()]))
-    for device in {each.device for each in weights}:
-        samples = [_sample(each) for each in weights if each.device == device]
-        described.append(torch.cat(samples).cpu().numpy().tobytes())
-    return described
-
-
 class Guard:
-    """The part of `fingerprint` that is quick enough for every step. It keeps the weights' memory alive."""
+    """Watches a model as it is now, and keeps its weights' memory alive meanwhile."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._weights = _weights(model)
+        self._modules = list(model.modules())[1:]  # holding the model itself would keep its engine alive
+        self._tables = [
+            table for each in (model, *self._modules) for table in torch_internals.member_tables(each) if table
+        ]
+        members = map(stored, chain.from_iterable(map(dict.values, self._tables)))
+        self._weights = [each for each in members if type(each) in (Tensor, nn.Parameter) and not each.is_meta]
         self._storages = [each.untyped_storage() for each in self._weights]
         self._counted = [each for each in self._weights if not each.is_inference()]
-        self._tables = _tables(model)
         self._device = next(model.parameters()).device
         self._expected = self._read()
 
     def holds(self) -> bool:
+        """The part of `fingerprint` that is quick enough for every step."""
         return self._read() == self._expected
+
+    def fingerprint(self, model: nn.Module) -> list[Any]:
+        """A value that differs once the model computes something else. It keeps no weight alive.
+
+        Torch counts the changes to a tensor, but not those made through `.data` or NumPy, so bytes are sampled too.
+        """
+        modules, weights = (model, *self._modules), self._weights
+        described: list[Any] = [next(model.parameters()).dtype, self._device, _autocast(self._device)]
+        if any(map(torch_internals.has_forward_hooks, modules)):
+            return described
+        described += [(type(each).forward, torch_internals.is_compiled(each), _attributes(each)) for each in modules]
+        described += [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in weights]
+        described.append(torch_internals.versions(self._counted))
+        for device in {each.device for each in weights}:
+            samples = [_sample(each) for each in weights if each.device == device]
+            described.append(torch.cat(samples).cpu().numpy().tobytes())
+        return described
 
     def _read(self) -> tuple[Any, ...]:
         return (
@@ -69,25 +72,16 @@ def _autocast(device: torch.device) -> torch.dtype | None:
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     """The public ones. A loose tensor is left out, since modules keep results in those."""
+    public = {name: getattr(module, name) for name in vars(module).keys() - _OF_EVERY_MODULE if name[0] != "_"}
     return {
         name: value if isinstance(value, _SETTING) else id(value)
-        for name, value in vars(module).items()
-        if not (name.startswith("_") or name == "training" or isinstance(value, Tensor))
+        for name, value in public.items()
+        if not isinstance(value, Tensor)
     }
-
-
-def _tables(model: nn.Module) -> list[dict[str, Any]]:
-    return [table for module in model.modules() for table in torch_internals.member_tables(module) if table]
-
-
-def _weights(model: nn.Module) -> list[Tensor]:
-    """Those that have memory of their own."""
-    members = map(stored, chain.from_iterable(table.values() for table in _tables(model)))
-    return [each for each in members if type(each) in (Tensor, nn.Parameter) and not each.is_meta]
 
 
 def _sample(weight: Tensor) -> Tensor:
     """Some of its bytes, an odd step apart, so that they come from every part of a number."""
     start, step = weight.storage_offset() * weight.itemsize, weight.nbytes // _SAMPLES | 1
-    stored = torch.empty(0, dtype=torch.uint8, device=weight.device).set_(weight.untyped_storage())
-    return stored[start : start + weight.nbytes : 1 if weight.nbytes < _WHOLE_BELOW else step]
+    memory = torch.empty(0, dtype=torch.uint8, device=weight.device).set_(weight.untyped_storage())
+    return memory[start : start + weight.nbytes : 1 if weight.nbytes < _WHOLE_BELOW else step]

@@ -27,10 +27,9 @@ def keys_of(tokens: Sequence[int]) -> list[Key]:
 
 
 class PrefixCache:
-    """Tensors by their key and their kind, within a limit in bytes. The least recently used go first."""
+    """Tensors by their key and their kind. The least recently used go first."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(self) -> None:
         self.entries: OrderedDict[tuple[Key, Hashable], Tensor] = OrderedDict()
 
     def matches(self, keys: Sequence[Key]) -> list[tuple[int, Key]]:
@@ -49,8 +48,8 @@ class PrefixCache:
         self.entries.setdefault((key, kind), tensor)
         self.entries.move_to_end((key, kind))
 
-    def trim(self) -> None:
-        excess = sum(tensor.nbytes for tensor in self.entries.values()) - self.limit
+    def trim(self, limit: int) -> None:
+        excess = sum(tensor.nbytes for tensor in self.entries.values()) - limit
         while excess > 0:
             excess -= self.evict()
 

@@ -13,16 +13,15 @@ from sparsegate.models.decoder import Decoder
 from sparsegate.models.engine.cache import PagedCache
 from sparsegate.models.engine.detokenizer import Detokenizer
 from sparsegate.models.engine.fallback import Fallback
-from sparsegate.models.engine.guards import Guard, fingerprint
+from sparsegate.models.engine.guards import Guard
 from sparsegate.models.engine.request import Request
 from sparsegate.models.engine.runner import DecoderRunner
 from sparsegate.models.engine.sampling import Sampling
 from sparsegate.models.interface import LanguageModel
-from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.running import device_of, tokenizer_of
 
-_MEMORY_SHARE = 0.9
 _POLL_SECONDS = 0.001
+_TOO_LONG = "The state of {:,} tokens does not fit in memory; give a shorter prompt, or free some memory."
 
 
 class Engine:
@@ -49,8 +48,9 @@ class Engine:
         self.frozen = False
         self._fingerprint: object = None
         self._guard: Guard | None = None
-        self.cache: PagedCache | Fallback | None = None
-        self.runner: DecoderRunner | Fallback | None = None
+        self.cache: PagedCache | Fallback
+        self.runner: DecoderRunner | Fallback
+        self.cache = self.runner = Fallback(model)  # until the first step has looked at the model
 
     @classmethod
     def of(cls, model: LanguageModel) -> "Engine":
@@ -135,8 +135,7 @@ class Engine:
     def clear_prefixes(self) -> None:
         """Free the state that is kept for later requests."""
         with self._lock:
-            if self.cache:
-                self.cache.clear()
+            self.cache.clear()
 
     def _step(self, check: bool) -> list[Request]:
         with self._lock:
@@ -164,28 +163,21 @@ class Engine:
             self._arrivals.popleft()
         if not self._requests or (self._guard and self._guard.holds()):
             return
-        self._guard = None
-        if (found := fingerprint(model)) != self._fingerprint:
-            self._fingerprint = self.cache = self.runner = None
+        self._guard, guard = None, Guard(model)
+        if (found := guard.fingerprint(model)) != self._fingerprint:
+            self._fingerprint = None
             for request in self._requests:
                 request.computed, request.state = 0, None
             if isinstance(model, Decoder):
-                device = device_of(model)
-                budget = int(free_memory(device) * _MEMORY_SHARE) if self._budget is None else self._budget
-                self.cache = PagedCache(model.state_specs(), device, budget)
+                self.cache = PagedCache(model.state_specs(), device_of(model), self._budget)
                 self.runner = DecoderRunner(model, self.cache)
             else:
                 self.cache = self.runner = Fallback(model)
-            self._fingerprint = found
-        self._guard = Guard(model)
+        self._fingerprint, self._guard = found, guard
 
     def _schedule(self, scheduled: list[tuple[Request, int]]) -> list[Request]:
         """Decoding goes first, and then prefill in order of arrival. Gives the requests that needed no pass."""
         ready = [request for request in self._requests if not (request.paused or request.finish_reason)]
-        if not ready:
-            return []
-        assert self.cache
-        assert self.runner
         budget, served = self._max_batch_tokens, []
         for request in sorted(ready, key=lambda request: request.unread > 1):
             if request.state is None:
@@ -201,7 +193,7 @@ class Engine:
                 scheduled.append((request, count))
                 budget -= count
             elif not scheduled:
-                request.end("error", self._too_long(request))
+                request.end("error", MemoryError(_TOO_LONG.format(request.computed + request.unread)))
                 served.append(request)
             if budget <= 0 or (scheduled and not count):
                 break
@@ -209,7 +201,6 @@ class Engine:
 
     def _reserve(self, request: Request, count: int, scheduled: list[tuple[Request, int]]) -> int:
         """If memory is short, preempt others: the paused ones first, and then the newest."""
-        assert self.cache
         while not (granted := self.cache.reserve(request, count)):
             spared = {request, *(each for each, _ in scheduled)}
             others = [each for each in reversed(self._requests) if each.state is not None and each not in spared]
@@ -219,8 +210,6 @@ class Engine:
         return granted
 
     def _run(self, model: Any, scheduled: list[tuple[Request, int]], started: float) -> None:
-        assert self.cache
-        assert self.runner
         is_decoding = [bool(request.outputs) for request, _ in scheduled]
         logits, chosen = self.runner.run(model, scheduled)
         for row, (request, count) in enumerate(scheduled):
@@ -246,17 +235,10 @@ class Engine:
 
     def _release(self, request: Request) -> None:
         try:
-            if self.cache and request.state is not None:
+            if request.state is not None:
                 self.cache.release(request)
         finally:
             request.computed, request.state = 0, None
-
-    def _too_long(self, request: Request) -> MemoryError:
-        assert isinstance(self.cache, PagedCache)
-        return MemoryError(
-            f"The state of {request.computed + request.unread:,} tokens does not fit in the "
-            f"{gibibytes(self.cache.budget)} that it may take; give a shorter prompt, or free some memory."
-        )
 
 
 def _check(model: LanguageModel, prompt: list[int], max_new_tokens: int) -> None:

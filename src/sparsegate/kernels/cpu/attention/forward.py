@@ -15,7 +15,7 @@ from sparsegate.kernels.cpu import isa, memory, workspace
 from sparsegate.kernels.cpu.attention.pages import Attend, Head, Page, append, append_all, head_of
 from sparsegate.kernels.cpu.attention.tile import BLOCK, STREAMS, TILE_ROWS, Blocks, Lines, multiply
 from sparsegate.kernels.cpu.emit import CACHE_LINE, Code, Variable
-from sparsegate.kernels.cpu.lanes import Int
+from sparsegate.kernels.cpu.lanes import Int, Lanes
 from sparsegate.kernels.cpu.matrix import ABSENT, Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
 from sparsegate.kernels.cpu.runtime import (
@@ -29,17 +29,18 @@ from sparsegate.kernels.cpu.runtime import (
     jit,
     write,
 )
-from sparsegate.kernels.cpu.tensors import FORMAT_OF, packed, strided, threads_for
+from sparsegate.kernels.cpu.tensors import FORMAT_OF, by_row, packed, threads_for
 from sparsegate.kernels.paging import PAGE, PagedState
 
 _TASK_ROWS = 96
-_SPAN = 256  # the keys between two updates of the softmax
-_LEAST_SPLIT, _MOST_SPLITS = 512, 16  # in decoding. No sum then depends on the threads or on the batch.
+_SPAN = STREAMS * PAGE  # the keys between two updates of the softmax
+_LEAST_SPLIT, _MOST_SPLITS = 1024, 16  # in decoding. No sum then depends on the threads or on the batch.
 _NO_WINDOW = 1 << 62
 
 # Byte offsets in the workspace.
-_AHEAD = workspace.LEFT
-_KEY_SCALES = _AHEAD + CACHE_LINE
+_NEXT_VALUES = workspace.LEFT
+_NEXT_KEYS = _NEXT_VALUES + CACHE_LINE
+_KEY_SCALES = _NEXT_KEYS + CACHE_LINE
 _VALUE_SCALES = _KEY_SCALES + 4 * _SPAN
 _SCORES = _VALUE_SCALES + 4 * _SPAN
 _SCORES_STRIDE = 4 * _SPAN + CACHE_LINE
@@ -73,17 +74,19 @@ def _begin(code: Code, args: Attend, head: Head, space: Int, first: Int, rows: I
 
 def _weigh(code: Code, args: Attend, space: Int, row: _Row, scores: Int, seen: Int, count: Int) -> None:
     """Turn `count` scores into weights, and bring what came before to their scale. The row's own key is `seen - 1`."""
+
+    def score(i: Int) -> Lanes:
+        return code.load(scores + i * 4) * code.load(space + _KEY_SCALES + i * 4)
+
     before, visible = code.broadcast(row.top), seen.at_least(0).at_most(_SPAN)
     tops, total = Variable(before), Variable(code.zeros)
     for i in code.range((seen - args.window).at_most(_SPAN)):
         code.store_number(scores + i * 4, code.zeros.splat(-math.inf))
     for i, rest in code.vectors(visible):
-        scaled = code.load(scores + i * 4) * code.load(space + _KEY_SCALES + i * 4)
-        code.store(scores + i * 4, scaled)
-        tops.value = tops.value.maximum(code.first(rest, scaled, -math.inf))
+        tops.value = tops.value.maximum(code.first(rest, score(i), -math.inf))
     top = tops.value.max()
     for i, rest in code.vectors(visible):
-        weights = (code.load(scores + i * 4) - top).exp()
+        weights = (score(i) - top).exp()
         code.store(scores + i * 4, code.first(rest, weights * code.load(space + _VALUE_SCALES + i * 4), 0))
         total.value += code.first(rest, weights, 0)
     for i in code.range(count - visible, code.lanes):
@@ -95,44 +98,55 @@ def _weigh(code: Code, args: Attend, space: Int, row: _Row, scores: Int, seen: I
         code.store(row.sum + i * 4, code.load(row.sum + i * 4) * shrink)
 
 
+def _page(code: Code, args: Attend, head: Head, position: Int) -> Page:
+    """Past the sequence's end, its last page."""
+    return Page(code, args, head, position.at_most(code.integer(head.start) + head.tokens - 1))
+
+
+@emitted
+def _fetch_keys(code: Code, args: Attend, head: Head, key: Int) -> None:
+    """For a task's first span, which nothing before it has fetched."""
+    starts = [_page(code, args, head, key + i * PAGE).keys for i in range(STREAMS)]
+    for offset in code.range((code.size(args.format) * args.width + 8) * PAGE, CACHE_LINE):
+        for start in starts:
+            code.prefetch(start + offset)
+
+
+@emitted
+def _begin_span(code: Code, args: Attend, head: Head, space: Int, key: Int, following: Int) -> None:
+    """Gather the scales of the span from `key` on. Reading its keys will fetch its values, and those the next keys."""
+    for i in range(STREAMS):
+        page, ahead = (_page(code, args, head, first + i * PAGE) for first in (key, following))
+        code.copy(space + _KEY_SCALES + 4 * i * PAGE, page.key_scales, code.integer(4 * PAGE))
+        code.copy(space + _VALUE_SCALES + 4 * i * PAGE, page.value_scales, code.integer(4 * PAGE))
+        code.store_integer(space + _NEXT_VALUES + 8 * i, page.values)
+        code.store_integer(space + _NEXT_KEYS + 8 * i, ahead.keys)
+        for offset in range(0, 8 * PAGE, CACHE_LINE):
+            code.prefetch(ahead.value_scales + offset)
+
+
 @emitted
 def _add_span(code: Code, args: Attend, head: Head, space: Int, first: Int, tile: Int, rows: Int, key: Int) -> None:
-    """Let a tile's rows see the span from `key` on. Reading its keys fetches its values, and those the next keys."""
+    """Let a tile's rows see the span from `key` on."""
 
     def seen(row: Int) -> Int:
         return (first + tile + row) // args.group + head.start + 1 - key
 
-    def page(number: Int) -> Page:
-        return Page(code, args, head, (key + number).at_most(code.integer(head.start) + head.tokens - 1))
-
     def key_at(channel: Int, number: Int) -> Int:
-        return page(number).keys + (channel * PAGE + number % PAGE) * size
+        return _page(code, args, head, key + number).keys + (channel * PAGE + number % PAGE) * size
 
     def value_at(number: Int, channel: Int) -> Int:
-        return page(number).values + (number % PAGE * args.width + channel) * size
+        return _page(code, args, head, key + number).values + (number % PAGE * args.width + channel) * size
 
     state, size = _Row(code, args, space, tile), code.size(args.format)
     count, scores = seen(rows - 1).at_least(0).at_most(_SPAN), Lines(space + _SCORES, _SCORES_STRIDE)
-    for number in code.range(count, PAGE):
-        for offset in range(0, 4 * PAGE, CACHE_LINE):
-            code.prefetch(page(number).key_scales + offset)
-            code.prefetch(page(number).value_scales + offset)
-    for i in range(STREAMS):
-        code.store_integer(space + _AHEAD + 8 * i, value_at(count * i // STREAMS, code.integer(0)))
     keys = Blocks(key_at, size * PAGE, args.width, count, args.format)
-    multiply(code, rows, Lines(state.query, state.stride), keys, scores, False, space + _AHEAD)
-
-    for number in code.range(count, PAGE):
-        code.copy(space + _KEY_SCALES + number * 4, page(number).key_scales, code.integer(4 * PAGE))
-        code.copy(space + _VALUE_SCALES + number * 4, page(number).value_scales, code.integer(4 * PAGE))
+    values = Blocks(value_at, size * args.width, count, args.width, args.format)
+    multiply(code, rows, Lines(state.query, state.stride), keys, scores, False, space + _NEXT_VALUES)
     for row in code.range(rows):
         line = scores.address + row * scores.stride
         _weigh(code, args, space, _Row(code, args, space, tile + row), line, seen(row), count)
-
-    for i in range(STREAMS):
-        code.store_integer(space + _AHEAD + 8 * i, page(code.integer(_SPAN + _SPAN * i // STREAMS)).keys)
-    values = Blocks(value_at, size * args.width, count, args.width, args.format)
-    multiply(code, rows, scores, values, Lines(state.sum, state.stride), True, space + _AHEAD)
+    multiply(code, rows, scores, values, Lines(state.sum, state.stride), True, space + _NEXT_KEYS)
 
 
 @emitted
@@ -164,10 +178,12 @@ def _run(args: Attend, head: Head, space: int, first: int, split: int, split_siz
     begin, end = _keys(args, head, first, rows)
     if split >= 0:
         begin, end = begin + split * split_size, min(begin + (split + 1) * split_size, end)
+    _fetch_keys(cpu, args, head, begin)
     if args.splits and end > head.start:
         append(cpu, args, head, 0, 1)
     _begin(cpu, args, head, space, first, rows)
     for key in range(begin, end, _SPAN):
+        _begin_span(cpu, args, head, space, key, key + _SPAN if key + _SPAN < end else key)
         for tile in range(0, rows, TILE_ROWS):
             _add_span(cpu, args, head, space, first, tile, min(TILE_ROWS, rows - tile), key)
     _finish(cpu, args, head, space, first, rows, args.out if split < 0 else args.parts, split)
@@ -284,7 +300,7 @@ def _launch(
         softmaxes=softmaxes,
         splits=splits,
         parts=parts,
-        **{name: strided(each.reshape(tokens, -1)) for name, each in given.items()},
+        **{name: by_row(each, each.shape[2] * width) for name, each in given.items()},
     )
     threads = threads_for(4 * out.numel() * _SPAN)
     if splits is None:

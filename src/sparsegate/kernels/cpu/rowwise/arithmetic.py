@@ -9,7 +9,7 @@ from sparsegate.kernels.cpu.emit import Code, Variable
 from sparsegate.kernels.cpu.matrix import ABSENT, Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
 from sparsegate.kernels.cpu.runtime import Float, Variant, emitted_kernel
-from sparsegate.kernels.cpu.tensors import strided
+from sparsegate.kernels.cpu.tensors import by_row
 
 
 class Affine(NamedTuple):
@@ -42,8 +42,9 @@ def affine(
 ) -> Tensor:
     """`x * scale + base`, or its sigmoid, for tensors of one shape."""
     out = memory.empty(x.shape, x.dtype) if out is None else out
-    rows = ABSENT if base is None else _rows(base)
-    launch(_affine, x, scale=scale, sigmoid=sigmoid, x=_rows(x), base=rows, out=_rows(out))
+    width = x.shape[-1]
+    added = ABSENT if base is None else by_row(base, width)
+    launch(_affine, x, scale=scale, sigmoid=sigmoid, x=by_row(x, width), base=added, out=by_row(out, width))
     return out
 
 
@@ -54,7 +55,3 @@ def concatenate(parts: list[Tensor]) -> Tensor:
     for part, target in zip(parts, out.split(widths, -1), strict=True):
         affine(part, out=target)
     return out
-
-
-def _rows(tensor: Tensor) -> Matrix:
-    return strided(tensor.flatten(0, -2))

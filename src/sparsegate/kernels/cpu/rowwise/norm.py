@@ -11,7 +11,7 @@ from sparsegate.kernels.cpu.lanes import Int, Lanes
 from sparsegate.kernels.cpu.matrix import ABSENT, Matrix
 from sparsegate.kernels.cpu.rowwise.rows import RUN_OF_ROWS, claimed_rows, get, launch, put
 from sparsegate.kernels.cpu.runtime import Float, Variant, emitted_kernel
-from sparsegate.kernels.cpu.tensors import contiguous, packed, strided
+from sparsegate.kernels.cpu.tensors import by_row, contiguous, packed
 
 
 class Norm(NamedTuple):
@@ -66,7 +66,7 @@ def _backward(code: Code, args: Norm) -> None:
 def forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Some of the heads [..., H, D] of a wider tensor are read in place."""
     out, spans = memory.empty(x.shape, x.dtype), x.shape[-2] if x.dim() > 2 else 1
-    rows = strided(x.reshape(-1, spans * x.shape[-1]))
+    rows = by_row(x, spans * x.shape[-1])
     launch(_forward, x, eps=eps, x=rows, weight=packed(contiguous(weight)), out=packed(out), spans=spans)
     return out
 

@@ -13,7 +13,7 @@ from sparsegate.kernels.cpu.lanes import call
 from sparsegate.kernels.cpu.matrix import Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
 from sparsegate.kernels.cpu.runtime import Float, Pointer, Variant, emitted_kernel
-from sparsegate.kernels.cpu.tensors import contiguous, packed
+from sparsegate.kernels.cpu.tensors import by_row, contiguous, packed
 
 
 class Rotary(NamedTuple):
@@ -46,10 +46,10 @@ def _rotate(code: Code, args: Rotary) -> None:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
     """Turn the first `heads` of x [..., L, H, head_dim] by angles [L, head_dim / 2], or [..., L, head_dim / 2]."""
-    out = memory.empty(x.shape, x.dtype)
-    given = {"x": x.flatten(-2), "out": out.flatten(-2), "cos": cos, "sin": sin}
-    matrices = {name: packed(contiguous(each)) for name, each in given.items()}
-    launch(_rotate, given["x"], turned=heads, half=cos.shape[-1], positions=cos.shape[:-1].numel(), **matrices)
+    out, rows, half = memory.empty(x.shape, x.dtype), x.flatten(-2), cos.shape[-1]
+    matrices = {"x": by_row(x, rows.shape[-1]), "out": by_row(out, rows.shape[-1])}
+    matrices |= {"cos": by_row(cos, half), "sin": by_row(sin, half)}
+    launch(_rotate, rows, turned=heads, half=half, positions=cos.numel() // half, **matrices)
     return out
 
 
