@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -16,6 +17,7 @@ from benchmarks.backend import GRANITE, TOKENS, read_windows
 from benchmarks.timing import race, table
 from sparsegate import functional
 from sparsegate.checkpoints.precision import choose_format, is_matrix
+from sparsegate.kernels.cpu.graph import Graph
 from sparsegate.layers import MoEConfig
 from sparsegate.models import Decoder, DecoderConfig, Engine, Replies, Sampling
 
@@ -102,6 +104,33 @@ def other_loads(options, windows):
         yield kind, *(f"{each:.0f}" for each in (*long, batched)), f"{first_token_seconds(stored(options, kind)):.1f}"
 
 
+def outside_the_graph(options, windows):
+    """The share of a decoded token's time that is not its captured step, over replies of 64 tokens after the first."""
+    inside, replay = [], Graph.replay
+
+    def timed(graph, inputs):
+        start = time.perf_counter()
+        result = replay(graph, inputs)
+        inside.append(time.perf_counter() - start)
+        return result
+
+    def share(model, prompt, read, frozen):
+        Engine.of(model).frozen = frozen
+        replies = Replies(model, prompt.tolist(), STEPS + 1, Sampling(0.8, top_p=0.95, seed=0), end_ids=())
+        next(replies)
+        inside.clear()
+        start = time.perf_counter()
+        read(replies)
+        return 1 - sum(inside) / (time.perf_counter() - start)
+
+    for kind in PEERS:
+        model, ways = sg.load(stored(options, kind)), [(Replies.finish, False), (list, True), (list, False)]
+        speed(model, windows[-1:, :16], 4)
+        with patch.object(Graph, "replay", timed):
+            shares = [[share(model, prompt[None, :16], *way) for way in ways] for prompt in windows[:ROUNDS]]
+        yield kind, *(f"{statistics.median(each):.1%}" for each in zip(*shares, strict=True))
+
+
 def random_qwen3(kind, layers=4):
     """Layers of Qwen3-30B-A3B's shape under a small vocabulary. Each matrix repeats one random expert."""
     moe = MoEConfig(d_model=2048, d_expert=768, num_experts=128, top_k=8)
@@ -148,6 +177,7 @@ def divergences(options, windows):
 PARTS = {
     "speed": (against_llama_cpp, ["Ours, against", "Prefill", "Decode", "Decode, of the read rate", "MB"]),
     "loads": (other_loads, ["", "Prefill of 4,096", "Decode after it", "Decode, batch 8", "Seconds to a first token"]),
+    "outside": (outside_the_graph, ["Outside the graph", "Whole reply", "Stream, frozen", "Stream"]),
     "shape": (other_shape, ["Qwen3's layers", "Prefill", "GOP/s", "Decode", "Of the read rate"]),
     "kl": (divergences, ["", "Mean KL"]),
 }
