@@ -194,6 +194,15 @@ def test_current_backward_current_node_next_node_number_and_after_backward():
     assert internals.current_backward() is internals.current_node() is None
 
 
+def test_saved_by():
+    x = torch.ones(2, 3, requires_grad=True)
+    summed = torch.nn.functional.mse_loss(x, x.detach(), reduction="sum")
+    assert internals.saved_by(summed.grad_fn, "reduction") == 2
+    assert internals.saved_by((x * 5).grad_fn, "other") == 5
+    for reduced in x.sum(), x.sum(1), x.mean(), x.mean(1):
+        assert internals.saved_by(reduced.grad_fn, "self_sym_sizes") == (2, 3)
+
+
 def test_unpack_hook():
     hooks = []
 

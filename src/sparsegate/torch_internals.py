@@ -182,6 +182,11 @@ def current_node() -> tuple[object, int] | None:
     return None if node is None else (node, node._sequence_nr())
 
 
+def saved_by(node: object, name: str) -> Any:
+    """What an autograd node keeps of its operator's argument of this name, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
 def next_node_number() -> int:
     """Each thread numbers the autograd nodes that it makes, in order."""
     return torch._C._autograd._get_sequence_nr()

@@ -5,13 +5,17 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from sparsegate.layers import Balancer, MoE
 
 ROWS, LENGTH, WIDTH, EXPERTS, Z_LOSS, RATE = 8, 5, 6, 4, 0.5, 0.01
 DATA = torch.randn(ROWS, LENGTH, WIDTH, generator=torch.Generator().manual_seed(0)).double() + 0.5
+SECOND = torch.tensor([False, True])
 
 
 def fresh(**settings):
@@ -65,6 +69,10 @@ UNKNOWN = {
     "by a tensor": lambda attach, loss, n, scale: scale(attach(loss * torch.tensor(1 / n)) / 1),
     "in a sum": lambda attach, loss, n, scale: scale(attach((loss / n)[None].sum() + 0)),
     "inside a sum": lambda attach, loss, n, scale: scale(attach((loss[None] / n).sum())),
+    "under a mask": lambda attach, loss, n, scale: scale(attach((loss.repeat(2) / n).masked_fill(SECOND, 0).sum())),
+    "out of sight": lambda attach, loss, n, scale: scale(
+        attach(checkpoint(torch.div, loss, n, use_reentrant=True).mean())
+    ),
 }
 
 
@@ -99,6 +107,68 @@ def test_a_loss_that_was_divided_before_attach_stops_the_loop_before_its_step(wa
 def test_passes_may_add_up_where_that_is_plain_or_stated(criterion, stated):
     moe = plain_loop(fresh(), lambda attach, loss, *_: attach(loss, scaled_by=stated), criterion, 4, False, lr=1 / 4)
     assert_took_the_step(moe)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_loss_scale_before_attach_is_refused(n):
+    with pytest.raises(ValueError, match=r"multiplied by 65536 before attach.*scaler\.scale\(balancer"):
+        plain_loop(fresh(), lambda attach, loss, n, scale: attach(scale(loss)) / n, mean_loss, n, True)
+    weighted = plain_loop(
+        fresh(), lambda attach, loss, n, _: attach(loss * 1024) / n, lambda *call: mean_loss(*call) / 1024, n, False
+    )
+    assert_took_the_step(weighted)
+
+
+def test_a_loss_scale_that_overflows_a_half_loss_only_skips_the_step():
+    moe = plain_loop(fresh(), RIGHT["after"], lambda moe, x: normalised_loss(moe, x).half(), 4, True)
+    assert_close(moe.state_dict(), fresh().state_dict())
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("n", [1, 4])
+@pytest.mark.parametrize(
+    "criterion",
+    [lambda moe, x: moe(x).square().sum(), lambda moe, x: nn.functional.mse_loss(moe(x), 0 * x, reduction="sum")],
+)
+def test_a_summed_loss_is_divided_by_its_tokens_before_attach(criterion, n, scaled):
+    def after(attach, loss, n, scale):
+        return scale(attach(loss) / DATA.numel())
+
+    def before(attach, loss, n, scale):
+        return scale(attach(loss / DATA.numel(), scaled_by=1 / n))
+
+    with pytest.raises(RuntimeError, match=rf"divided by 240 after attach.*scaled_by=1 / {n}"):
+        plain_loop(fresh(), after, criterion, n, scaled)
+    assert_took_the_step(plain_loop(fresh(), before, criterion, n, scaled))
+    plain_loop(fresh(), RIGHT["after"], criterion, n, scaled)  # by the micro-batches alone, as any loss may be
+
+
+@pytest.fixture
+def fully_sharded():
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    model = nn.Sequential(fresh(), nn.Tanh())
+    yield fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+    dist.destroy_process_group()
+
+
+def test_fsdp_accumulates_while_it_holds_gradients_back(fully_sharded):
+    balancer = Balancer(fully_sharded, torch.optim.SGD(fully_sharded.parameters()))
+    fully_sharded.set_requires_gradient_sync(False)
+    balancer.attach(mean_loss(fully_sharded, DATA) / 2).backward()
+    with pytest.raises(RuntimeError, match="not divided after attach"):
+        balancer.attach(mean_loss(fully_sharded, DATA) / 2).backward()
+
+
+def test_fsdp_discards_the_counts_of_a_skipped_step(fully_sharded):
+    optimizer = torch.optim.SGD(fully_sharded.parameters())
+    balancer = Balancer(fully_sharded, optimizer)
+    for _ in range(2):
+        optimizer.zero_grad()
+        balancer.attach(normalised_loss(fully_sharded, DATA)).backward()
+    optimizer.step()
+    assert balancer.metrics()[0]["tokens"] == ROWS * LENGTH
 
 
 def test_passes_whose_gradients_are_cleared_in_between_are_no_accumulation():

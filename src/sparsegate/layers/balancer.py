@@ -1,7 +1,7 @@
 """What a training loop calls to balance its MoE layers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from sparsegate.layers.accumulation import Accumulation, MicroBatch
 from sparsegate.layers.ledger import Ledger, StepState
 from sparsegate.layers.moe import MoE
-from sparsegate.layers.shards import local
+from sparsegate.layers.shards import is_sharded, local
 from sparsegate.layers.totals import Totals
 from sparsegate.torch_internals import after_backward, current_backward, eager
 
@@ -66,8 +66,7 @@ class Balancer:
         self._parameters = sorted(weights, key=Tensor.numel)
         self._accumulation = Accumulation()
         self._stepped: Optimizer | None = None  # the optimiser that ended the batch, until the next one begins
-        # A small weight, and whether it had a gradient when the last backward pass ended.
-        self._probe: tuple[Tensor, Tensor] | None = None
+        self._probe: Callable[[], Tensor] | None = None  # whether the last backward pass's gradients are gone
         self._last: list[Totals] = []
         self._backward_id: int | None = None
         # After the step rather than before it, because an optimiser that takes a closure runs backward inside.
@@ -91,7 +90,8 @@ class Balancer:
             raise RuntimeError("This Balancer was closed, or replaced by a later one; attach the loss to that one.")
         if not loss.requires_grad:
             return loss
-        micro_batch = MicroBatch(loss, is_known=scaled_by is not None or not any(map(_may_have_loss, self.layers)))
+        is_known = scaled_by is not None or not any(map(_may_have_loss, self.layers))
+        micro_batch = MicroBatch(loss, is_known, is_first_step=not self._last)
         attached = loss.clone()
         followed = micro_batch.follow(attached)
         attached.register_hook(partial(self._begin_backward, micro_batch, 1 if scaled_by is None else scaled_by))
@@ -125,25 +125,17 @@ class Balancer:
                 "One backward pass reached two attached losses with different factors, and the auxiliary losses can "
                 "take only one. Attach their sum: balancer.attach(a * first + b * second).backward()."
             )
-        cleared = self._gradients_were_cleared()
+        cleared = self._probe() if self._probe else None
         if cleared is not None:  # without a step, as when AMP skips one
             for layer in self.layers:
                 layer.ledger.forget(cleared)
-        if earlier != self._backward_id:
-            self._accumulation.add(micro_batch, cleared)
+        self._accumulation.add(micro_batch, earlier == self._backward_id or cleared is None or cleared)
         self._step.scale, self._stepped = scale, None
-        after_backward(self._end_backward)
-
-    def _gradients_were_cleared(self) -> Tensor | None:
-        """A boolean scalar, on the device. None if the step has made none yet."""
-        if self._probe is None:
-            return None
-        parameter, had_gradient = self._probe
-        return torch.tensor(True) if parameter.grad is None else had_gradient & ~_has_gradient(parameter.grad)
+        after_backward(partial(after_backward, self._end_backward))  # after FSDP2's callback, which sets gradients
 
     def _end_backward(self) -> None:
         self._step.scale = None
-        self._probe = next(((p, _has_gradient(p.grad)) for p in self._parameters if p.grad is not None), None)
+        self._probe = _watch_gradients(self._parameters)
 
     @torch.no_grad()
     def _end_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -152,10 +144,11 @@ class Balancer:
         if self._stepped not in (None, optimizer):  # another optimiser has ended this batch
             return
         self._probe = self._step.scale = None
-        self._accumulation, self._stepped = Accumulation(), optimizer
+        ended, self._accumulation, self._stepped = self._accumulation, Accumulation(), optimizer
         own = [layer.ledger.take(self._parameters[0].device) for layer in self.layers]
         if getattr(optimizer, "found_inf", False):  # how GradScaler tells a fused optimiser to skip the step
             return
+        ended.end()
         counts = self._sum_over_ranks([totals.counts for totals in own])
         sums = self._sum_over_ranks([totals.sums for totals in own])
         self._last = list(map(Totals, counts, sums))
@@ -180,6 +173,14 @@ def _may_have_loss(layer: Balanced) -> bool:
     return bool(layer.ledger.settings.coefficients) or not isinstance(layer, MoE) or layer.config.router == "custom"
 
 
-def _has_gradient(grad: Tensor) -> Tensor:
-    """Whether this rank's part of a gradient holds anything but zeros."""
-    return local(grad).any()
+def _watch_gradients(parameters: list[Tensor]) -> Callable[[], Tensor] | None:
+    """Give a function that tells, as a boolean on the device, whether the present gradients were since cleared."""
+    for weight in parameters:
+        if weight.grad is not None:
+            return partial(_is_cleared, weight, local(weight.grad).any())
+    # FSDP2 holds gradients back for as long as it does not sync them.
+    return partial(torch.tensor, False) if any(map(is_sharded, parameters)) else None
+
+
+def _is_cleared(weight: Tensor, had_gradient: Tensor) -> Tensor:
+    return torch.tensor(True) if weight.grad is None else had_gradient & ~local(weight.grad).any()
