@@ -2,8 +2,7 @@
 
 From the bottom up:
 
-    routing     the experts that a batch hits, and the devices that a token reaches
-    outline     a model as sizes; `reading` makes one from a config
+    reading     from a config to an `Outline`, which is a model as sizes
     hardware    the table of devices; `measuring` and `ceilings` describe this machine
     serving     the time of a step; `training`, the memory and the hours of a run
     report      `size`, which gathers them

@@ -11,7 +11,7 @@ import torch
 from sparsegate import functional
 from sparsegate.analysis.sizing import ceilings
 from sparsegate.analysis.sizing.hardware import Achieved, Hardware
-from sparsegate.analysis.sizing.reading import decoder_outline, decoder_specs
+from sparsegate.analysis.sizing.reading import decoder_outline
 from sparsegate.checkpoints.precision import is_matrix
 from sparsegate.kernels.backends import choose_backend
 from sparsegate.layers import MoEConfig
@@ -31,7 +31,7 @@ def measure(kinds: Iterable[str]) -> Hardware:
     if choose_backend("auto", "cpu", torch.float32) != "cpu":
         raise ValueError("Our CPU kernels do not run here, so cannot measure it; give tflops, bandwidth and memory.")
     if (free := free_memory(torch.device("cpu"))) < 3 * _PROBE_BYTES:
-        raise MemoryError(f"Measuring takes {gibibytes(3 * _PROBE_BYTES)}, and {gibibytes(free)} is free; make room.")
+        raise MemoryError(f"Measuring takes {gibibytes(3 * _PROBE_BYTES)}, and {gibibytes(free)} is free; free some.")
     return Hardware(
         name=f"this processor, on {torch.get_num_threads()} threads",
         tflops=ceilings.flops(torch.bfloat16) / 1e12,
@@ -82,14 +82,13 @@ class _Probe:
         config = _config(width, 1)
         layer_bytes = decoder_outline(config, "probe", torch.float32).weight_bytes(kind)
         config = _config(width, max(round(_PROBE_BYTES / layer_bytes), 1))
-        specs = decoder_specs(config, torch.float32)
-        bulk = specs[kind]["blocks.0.feed_forward.experts.up"]
+        self.outline = decoder_outline(config, "probe", torch.float32)
+        bulk = next(weight.specs[kind] for weight in self.outline.weights if weight.routing)
         self.weights = {
-            name: _random(name, bulk._replace(shape=spec.shape) if is_matrix(name) else spec)
-            for name, spec in specs["float32"].items()
+            name: _random(name, bulk._replace(shape=specs[kind].shape) if is_matrix(name) else specs["float32"])
+            for name, specs, *_ in self.outline.weights
         }
         self.model = Decoder.of_weights(config, self.weights, None, "The probe")
-        self.outline = decoder_outline(config, "probe", torch.float32)
 
     def step_bytes(self, batch: int) -> float:
         share = self.outline.routings[0].experts_hit(batch) / _EXPERTS

@@ -10,13 +10,13 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sparsegate.analysis.sizing import training
 from sparsegate.analysis.sizing.hardware import HARDWARE, LOCAL, Hardware
-from sparsegate.analysis.sizing.outline import Outline, all_precisions
-from sparsegate.analysis.sizing.reading import Model, read_outline
+from sparsegate.analysis.sizing.reading import Model, all_precisions, read_outline
 from sparsegate.analysis.sizing.serving import MAX_BATCH, Server, Serving, spare_bytes
 from sparsegate.analysis.sizing.training import Budget, TrainingMemory
 from sparsegate.checkpoints.precision import Precision, float_dtype
 from sparsegate.kernels.quantization import WIDTH_STEP
 from sparsegate.layers.validation import validate
+from sparsegate.models.outline import Outline, precision_of
 
 CONTEXT = 4096
 BATCHES = (1, 4, 16, 64, 256, 1024, 4096)
@@ -214,7 +214,7 @@ def _main_kinds(model: Outline, precision: str) -> list[str]:
     """The model's own precision, and any other that holds a twentieth of its active parameters."""
     shares = dict.fromkeys(all_precisions(), 0.0)
     for weight in model.weights:
-        shares[weight.held[precision].kind] += weight.active / model.active_parameters
+        shares[precision_of(weight.specs[precision])] += weight.active / model.active_parameters
     return [kind for kind, share in shares.items() if kind == precision or share >= 0.05]
 
 

@@ -10,8 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from sparsegate.analysis.sizing.hardware import Achieved, Hardware
-from sparsegate.analysis.sizing.outline import Outline
-from sparsegate.analysis.sizing.routing import EvenRouting
+from sparsegate.models.outline import EvenRouting, Outline, precision_of
 
 MAX_BATCH = 1 << 30
 USABLE_MEMORY = 0.9
@@ -142,10 +141,10 @@ class Server:
     def _parts(self) -> list[_Part]:
         nbytes, parameters = Counter[tuple[EvenRouting | None, str]](), Counter[tuple[EvenRouting | None, str]]()
         for weight in self.model.weights:
-            held = weight.held[self.precision]
+            spec = weight.specs[self.precision]
             # Norms and routers are wider than the matrices, and too small to have a rate of their own.
-            kind = held.kind if held.kind in self.hardware.achieved else self.precision
-            nbytes[weight.routing, kind] += weight.uses * held.nbytes
+            kind = precision_of(spec) if precision_of(spec) in self.hardware.achieved else self.precision
+            nbytes[weight.routing, kind] += weight.uses * spec.nbytes
             parameters[weight.routing, kind] += weight.uses * weight.parameters
         parts = []
         for routing, kind in nbytes:

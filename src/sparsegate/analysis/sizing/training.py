@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from sparsegate.analysis.sizing.hardware import Hardware
-from sparsegate.analysis.sizing.outline import Outline
 from sparsegate.analysis.sizing.serving import USABLE_MEMORY
+from sparsegate.models.outline import Outline
 
 STATE_BYTES = 16
 """For each parameter: itself, its gradient and AdamW's two moments, all in fp32."""
@@ -33,7 +33,7 @@ class Budget:
 
 def training_memory(model: Outline, hardware: Hardware, context: int) -> TrainingMemory:
     state = STATE_BYTES * model.total_parameters
-    activations = 2 * context * round(sum(weight.kept * weight.uses for weight in model.weights))
+    activations = 2 * context * round(sum(weight.saved_activations * weight.uses for weight in model.weights))
     devices = math.ceil(state / (USABLE_MEMORY * hardware.memory_bytes))
     return TrainingMemory(state, activations if model.is_decoder else None, devices)
 

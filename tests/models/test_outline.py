@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsegate.analysis.sizing.routing import EvenRouting
+from sparsegate.models.outline import EvenRouting
 
 
 def test_experts_hit_is_the_mean_over_all_choices():

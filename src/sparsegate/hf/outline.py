@@ -1,4 +1,4 @@
-"""What a config.json implies, found by building its model on the meta device and passing two tokens through it."""
+"""The `Outline` of a config.json, from building its model on the meta device and passing two tokens through it."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -15,10 +15,13 @@ from torch import Tensor, nn
 from transformers.masking_utils import eager_mask
 from transformers.models.auto import modeling_auto
 
+from sparsegate.checkpoints.precision import stated_dtype
 from sparsegate.hf.introspection import find_blocks, is_experts
-from sparsegate.hf.meta_model import EXPERT_COUNTS, config_of, groups_of, on_meta_device, options_of
+from sparsegate.hf.meta_model import EXPERT_COUNTS, config_of, groups_of, max_length_of, on_meta_device, options_of
 from sparsegate.hf.quantization import choose_formats
-from sparsegate.kernels.quantization import FORMATS, Format
+from sparsegate.kernels.quantization import FORMATS
+from sparsegate.models.outline import Attention, Cached, EvenRouting, Outline, Weight
+from sparsegate.models.tensors import TensorSpec
 from sparsegate.torch_internals import tree_leaves
 
 log = logging.getLogger(__name__)
@@ -33,89 +36,52 @@ _DBRX_SIZES = {"ffn_config": ("ffn_hidden_size", "moe_num_experts", "moe_top_k")
 _MOE_CLASS = re.compile(r"Experts?(GLU)?$|SparseM|MoE$|Moe$")
 _TOKEN_AXES = {"keys": -2, "values": -2, "compressed_states": 1}
 _STATES = ("conv_states", "recurrent_states", "linear_cache")
-
-
-class _OwnCode(NamedTuple):
-    """A family outside the experts interface: the options that hold E and K, or K itself."""
-
-    experts: str
-    top_k: str | int
-
-
-_OWN_CODE = {
-    "Llama4TextExperts": _OwnCode("num_local_experts", "num_experts_per_tok"),
-    "DbrxExperts": _OwnCode("ffn_config.moe_num_experts", "ffn_config.moe_top_k"),
-    "JetMoeParallelExperts": _OwnCode("num_local_experts", "num_experts_per_tok"),
-    "SwitchTransformersExperts": _OwnCode("num_experts", 1),
-    "NllbMoeExperts": _OwnCode("num_experts", 2),
+# The families outside the experts interface: the options that hold E and K, or K itself.
+_OWN_CODE: dict[str, tuple[str, str | int]] = {
+    "Llama4TextExperts": ("num_local_experts", "num_experts_per_tok"),
+    "DbrxExperts": ("ffn_config.moe_num_experts", "ffn_config.moe_top_k"),
+    "JetMoeParallelExperts": ("num_local_experts", "num_experts_per_tok"),
+    "SwitchTransformersExperts": ("num_experts", 1),
+    "NllbMoeExperts": ("num_experts", 2),
 }
 
 
-class Routes(NamedTuple):
-    """How a layer's tokens, each `width` wide, choose among its experts."""
-
-    experts: int
-    top_k: int
-    width: int
-    groups: int = 1
-    top_groups: int = 1
-
-
-class Entry(NamedTuple):
-    """A tensor of the state dict. Tied ones appear once.
-
-    Attributes:
-        tensor: on the meta device, in a bf16 model. Experts behind the interface are [E, outputs, inputs].
-        uses: how often a token meets it. 0 for a table that is only looked up, and outside the language model.
-        routes: set for routed experts.
-        formats: what `load` makes of it, for each `quantize` that the model takes.
-    """
-
-    name: str
-    tensor: Tensor
-    is_parameter: bool
-    uses: int
-    routes: Routes | None
-    formats: dict[str, Format | None]
-
-
-class ModelSummary(NamedTuple):
-    """A model without its numbers. What a pass on the meta device cannot tell is None.
-
-    Attributes:
-        exchanges: the routes of each MoE layer that a token passes.
-        cache: for each tensor of a sequence's cache, what one token adds and the most tokens that it holds. A
-            recurrent state holds 1.
-        attention: for each attention layer, the FLOPs of one query with one key, and its window.
-    """
-
-    architecture: str
-    config: Any
-    entries: list[Entry]
-    embedding_parameters: int
-    exchanges: list[Routes]
-    cache: list[tuple[Tensor, int | None]] | None
-    attention: list[tuple[int, int | None]] | None
-
-
-def summarize(stated: Mapping[str, Any]) -> ModelSummary:
+def transformers_outline(stated: Mapping[str, Any]) -> Outline:
     """Raise a ValueError, with a reason that can follow "because", if transformers' own code cannot tell."""
     config, model = _build(stated)
-    routes = _routes(model, config.get_text_config(), stated)
+    text, precision = config.get_text_config(), str(stated_dtype(stated)).removeprefix("torch.")
+    routings = _routings(model, text, stated)
     with on_meta_device():
-        calls, cache, attention = _trace(model, routes)
-    modules = dict(model.named_modules())
+        calls, cache, attention = _trace(model, routings)
     # JetMoE keeps one layer's experts in two modules.
-    layers = {name.rpartition(".")[0]: [each] * (calls[modules[name]] or 1) for name, each in routes.items()}
-    return ModelSummary(
-        type(model).__name__,
-        config,
-        list(_entries(model, routes, calls)),
+    layers = {
+        name.rpartition(".")[0]: [each] * (calls[model.get_submodule(name)] or 1) for name, each in routings.items()
+    }
+    return Outline(
+        stated["model_type"],
+        text.num_hidden_layers,
+        max_length_of(text),
+        precision,
+        list(_weights(model, precision, routings, calls)),
         model.get_input_embeddings().weight.numel(),
         [each for passes in layers.values() for each in passes],
         cache,
         attention,
+        is_decoder=not config.is_encoder_decoder,
+        in_transformers=True,
+        notes=tuple(_notes({**text.to_dict(), **stated}, type(model).__name__)),
     )
+
+
+def _notes(options: Mapping[str, Any], architecture: str) -> Iterator[str]:
+    if options.get("quantization_config"):
+        yield "Its checkpoint is quantised in a format of its own, so the download is smaller than these weights."
+    if options.get("num_nextn_predict_layers") or options.get("num_mtp_layers"):
+        yield "Its layers for predicting several tokens are left out, as transformers leaves them."
+    if options.get("zero_expert_num"):
+        yield "A token may choose experts that do nothing, so its active parameters and FLOPs are upper bounds."
+    if options.get("vision_config") or options.get("audio_config"):
+        yield f"The counts are those of all of {architecture}; the FLOPs and speeds are for text."
 
 
 def _build(stated: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -176,18 +142,18 @@ def _architecture(config: Any) -> Any:
     raise ValueError(f"its architecture is {wanted!r:.60}, and transformers' language model of its type is {known[0]}")
 
 
-def _routes(model: Any, config: Any, stated: Mapping[str, Any]) -> dict[str, Routes]:
-    """The routes of each module of routed experts, by its name."""
+def _routings(model: Any, config: Any, stated: Mapping[str, Any]) -> dict[str, EvenRouting]:
+    """The routing of each module of routed experts, by its name."""
     found = {}
     for block in find_blocks(model) if any(map(is_experts, model.modules())) else ():
         options = options_of(block, config)
         top_k = options.get("top_k") or options.get("top_k_experts")
         width = block.experts.down_proj.shape[2 if block.experts.is_transposed else 1]
-        found[block.name] = Routes(block.experts.num_experts, top_k or 0, width, *groups_of(block, config))
+        found[block.name] = EvenRouting(block.experts.num_experts, top_k or 0, width, *groups_of(block, config))
     for name, module in model.named_modules():
         if own := _OWN_CODE.get(type(module).__name__):
-            top_k = own.top_k if isinstance(own.top_k, int) else attrgetter(own.top_k)(config)
-            found[name] = Routes(attrgetter(own.experts)(config), top_k, config.hidden_size)
+            experts, top_k = (each if isinstance(each, int) else attrgetter(each)(config) for each in own)
+            found[name] = EvenRouting(experts, top_k, config.hidden_size)
     for name, (experts, top_k, _, count, kept) in found.items():
         if not (0 < kept <= count and experts % count == 0 and 0 < top_k <= experts // count * kept):
             within = f", in {kept} of {count} groups" if count != 1 else ""
@@ -200,7 +166,10 @@ def _routes(model: Any, config: Any, stated: Mapping[str, Any]) -> dict[str, Rou
     return found
 
 
-def _entries(model: Any, routes: Mapping[str, Routes], calls: Mapping[nn.Module, int]) -> Iterator[Entry]:
+def _weights(
+    model: Any, stored: str, routings: Mapping[str, EvenRouting], calls: Mapping[nn.Module, int]
+) -> Iterator[Weight]:
+    """Those of a model in bf16, as `load` holds them in each precision if they are `stored` in that one."""
     head, seen = model.get_output_embeddings(), set()
     language = set(model.modules() if model.config.is_encoder_decoder else model.get_decoder().modules()) | {head}
     formats = {}
@@ -215,24 +184,27 @@ def _entries(model: Any, routes: Mapping[str, Routes], calls: Mapping[nn.Module,
         owner = head if tensor is getattr(head, "weight", None) else model.get_submodule(".".join(path[:-1]))
         uses = (calls[owner] or 1) if owner in language and not isinstance(owner, nn.Embedding) else 0
         parents = [".".join(path[:end]) for end in range(len(path))]
-        routed = next((routes[parent] for parent in parents if parent in routes), None)
+        routed = next((routings[parent] for parent in parents if parent in routings), None)
         is_parameter = isinstance(tensor, nn.Parameter)
         if is_experts(owner) and tensor.ndim == 3 and owner.is_transposed:
             tensor = tensor.mT
         if model.config.is_encoder_decoder and (routed or "router" in path):  # built with one expert
-            tensor = tensor.expand(next(iter(routes.values())).experts, *tensor.shape)
-        yield Entry(name, tensor, is_parameter, uses, routed, {kind: each.get(name) for kind, each in formats.items()})
+            tensor = tensor.expand(next(iter(routings.values())).experts, *tensor.shape)
+        shape, wide = tuple(tensor.shape), torch.float32 if tensor.is_floating_point() else tensor.dtype
+        specs = {"float32": TensorSpec(shape, wide), "bfloat16": TensorSpec(shape, tensor.dtype)}
+        specs |= {kind: specs[stored]._replace(format=each.get(name)) for kind, each in formats.items()}
+        yield Weight(name, specs, tensor.numel() * is_parameter, uses, routed, owner is head)
 
 
-def _trace(model: Any, routes: Mapping[str, Routes]) -> tuple[Counter[nn.Module], Any, Any]:
-    """How often a pass calls each module, and the `cache` and `attention` of a `ModelSummary`."""
+def _trace(model: Any, routings: Mapping[str, EvenRouting]) -> tuple[Counter[nn.Module], Any, Any]:
+    """How often a pass calls each module, and the `cache` and `attention` of an `Outline`."""
     calls, attended = Counter[nn.Module](), list[tuple[int, int, int | None]]()
     if model.config.is_encoder_decoder:
         return calls, None, None
     for name, module in model.named_modules():
         module.register_forward_pre_hook(lambda module, _: calls.update([module]))
         module.attended = attended
-        if name in routes:  # their work depends on numbers
+        if name in routings:  # their work depends on numbers
             module.forward = lambda x, *_, **__: x
         if hasattr(module, "rope_type"):  # as do rotations that stretch with the length
             kinds = module.rope_type
@@ -250,25 +222,25 @@ def _trace(model: Any, routes: Mapping[str, Routes]) -> tuple[Counter[nn.Module]
     if cache is None:
         return calls, None, None
     windows = dict(enumerate(getattr(layer, "sliding_window", None) for layer in cache.layers))
-    attention = [(flops, window or windows.get(layer)) for layer, flops, window in attended]
+    attention = [Attention(flops, window or windows.get(layer)) for layer, flops, window in attended]
     has_keys = any(getattr(layer, "keys", None) is not None for layer in cache.layers)
     selects_keys = any(hasattr(layer, "compressed_states") for layer in cache.layers)
     return calls, _cached(cache), None if selects_keys or (has_keys and not attention) else attention
 
 
-def _cached(cache: Any) -> list[tuple[Tensor, int | None]] | None:
+def _cached(cache: Any) -> list[Cached] | None:
     """None if the cache holds any tensor that is neither a fixed state nor one entry for each token."""
-    found: dict[int, tuple[Tensor, int | None]] = {}
+    found: dict[int, Cached] = {}
     for holder in (cache, *cache.layers):
         for name, value in vars(holder).items():
             for tensor in tree_leaves(value):
                 if not (isinstance(tensor, Tensor) and tensor.ndim and tensor.numel()):
                     continue
                 if name in _STATES:
-                    found[id(tensor)] = tensor, 1
+                    found[id(tensor)] = Cached(tensor.numel(), tensor.itemsize, 1)
                 elif name in _TOKEN_AXES and tensor.shape[_TOKEN_AXES[name]] == _TOKENS:
                     window = None if name == "compressed_states" else getattr(holder, "sliding_window", None)
-                    found[id(tensor)] = tensor.select(_TOKEN_AXES[name], 0), window
+                    found[id(tensor)] = Cached(tensor.numel() // _TOKENS, tensor.itemsize, window)
                 else:
                     return None
     return list(found.values()) or None

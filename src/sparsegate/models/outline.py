@@ -1,49 +1,108 @@
-"""A model as sizes: all that its costs depend on."""
+"""A model as sizes: all that its costs depend on, whether it runs in our decoder or in transformers."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from sparsegate.analysis.sizing.routing import EvenRouting
-from sparsegate.kernels.quantization import FORMATS
+import torch
+
+from sparsegate.models.tensors import TensorSpec
 
 
-def all_precisions() -> list[str]:
-    return ["float32", "bfloat16", *FORMATS]
+def precision_of(spec: TensorSpec) -> str:
+    """Its quantised format, or else its width: float16 is sized as bfloat16."""
+    return spec.kind if spec.format or spec.dtype == torch.float32 else "bfloat16"
 
 
 def activation_bytes(precision: str) -> int:
     return 4 if precision == "float32" else 2
 
 
-class Held(NamedTuple):
-    """A tensor in a model of some precision. `kind` is its own precision, which may be wider."""
+class EvenRouting(NamedTuple):
+    """One MoE layer's routing on average, when tokens choose independently and every expert is equally likely.
 
-    kind: str
-    nbytes: int
+    With groups, a token takes `top_groups` of them, and its experts among theirs.
+
+    Attributes:
+        top_k: the mean number of experts for a token, which need not be whole under expert choice.
+        width: of the tokens that the experts take and give.
+    """
+
+    experts: int
+    top_k: float
+    width: int
+    groups: int = 1
+    top_groups: int = 1
+
+    @property
+    def share(self) -> float:
+        """Of the experts, for one token."""
+        return self.top_k / self.experts
+
+    def experts_hit(self, tokens: int) -> float:
+        return self.experts * (1 - (1 - self.share) ** tokens)
+
+    def rows(self, tokens: int) -> float:
+        """The tokens of each expert that is hit."""
+        return tokens * self.top_k / self.experts_hit(tokens)
+
+    def devices_reached(self, devices: int) -> float:
+        """How many of `devices`, each with a run of consecutive experts, hold one or more of a token's."""
+        groups, top = self.groups, self.top_groups
+        if groups % devices and devices % groups:  # devices cut across groups, which are then left out
+            groups = top = 1
+        size, held = self.experts // groups, max(groups // devices, 1)
+        each = min(self.experts // devices, size)
+        ways = {
+            kept: math.comb(held, kept) * math.comb(groups - held, top - kept) for kept in range(min(held, top) + 1)
+        }
+        missed = sum(
+            count / math.comb(groups, top) * _chance_of_none(kept * each, top * size, self.top_k)
+            for kept, count in ways.items()
+        )
+        return devices * (1 - missed)
+
+
+def _chance_of_none(marked: int, among: int, draws: float) -> float:
+    """That `draws` different experts of `among` include none of the `marked`."""
+    if (spare := among - draws - marked + 1) <= 0:
+        return 0.0
+    logs = math.lgamma(among - draws + 1) + math.lgamma(among - marked + 1)
+    return math.exp(logs - math.lgamma(spare) - math.lgamma(among + 1))
 
 
 class Weight(NamedTuple):
-    """One stored tensor.
+    """A tensor of the state dict. Tied ones appear once.
 
     Attributes:
+        specs: what it is in a model of each precision, which may be narrower than its own.
         parameters: 0 for a buffer.
-        held: by each precision that the model can take.
-        uses: how often a token meets it. 0 for a table that is only looked up.
-        kept: the numbers that one token's matmul with it leaves for the backward pass.
-        routing: set for routed experts.
+        uses: how often a token meets it. 0 for a table that is only looked up, and outside the language model.
+        routing: set for routed experts, which are [E, outputs, inputs].
     """
 
+    name: str
+    specs: Mapping[str, TensorSpec]
     parameters: int
-    held: Mapping[str, Held]
     uses: int
-    kept: float
     routing: EvenRouting | None
+    is_head: bool
 
     @property
     def active(self) -> float:
         return self.parameters * self.routing.top_k / self.routing.experts if self.routing else self.parameters
+
+    @property
+    def saved_activations(self) -> float:
+        """For each token. A matmul saves its input and its output; the experts op, only what lies between its two."""
+        shape = self.specs["float32"].shape
+        if len(shape) < 2 or self.is_head or self.name.endswith("bias"):
+            return 0
+        if "down" in self.name.rpartition(".")[2]:
+            return shape[-2]
+        return math.prod(shape) / self.routing.width * self.routing.share if self.routing else shape[-2] + shape[-1]
 
 
 class Cached(NamedTuple):
@@ -99,11 +158,11 @@ class Outline:
 
     @property
     def precisions(self) -> list[str]:
-        return list(self.weights[0].held)
+        return list(self.weights[0].specs)
 
     def weight_bytes(self, precision: str, devices: int = 1) -> int:
         """On each of `devices` that share the routed experts, and all hold the rest."""
-        return sum(weight.held[precision].nbytes // (devices if weight.routing else 1) for weight in self.weights)
+        return sum(weight.specs[precision].nbytes // (devices if weight.routing else 1) for weight in self.weights)
 
     def cache_bytes(self, precision: str, context: int) -> int | None:
         """Of one sequence of `context` tokens."""
