@@ -4,25 +4,24 @@ No family is described here. The model is built twice without weights, and the t
 """
 
 import copy
+import logging
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from sparsegate.checkpoints.families.base import Weights
 from sparsegate.hf.introspection import find_blocks, is_experts
 from sparsegate.hf.meta_model import EXPERT_COUNTS, MetaModel, groups_of
+
+log = logging.getLogger(__name__)
 
 _TOP_KS = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "top_k_experts")
 _MTP_LAYERS = re.compile(r"num_nextn_predict_layers|mtp_num_hidden_layers|num_mtp_layers|num_mtp_modules")
 _NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _LAYER = re.compile(r"mtp\w*\.|.*?\.\d+\.")
-
-
-class Place(NamedTuple):
-    """Where a stored tensor holds the routed experts of an MoE layer: along `axis`, or else it is one expert's."""
-
-    layer: int
-    axis: int | None = None
-    expert: int | None = None
 
 
 class PrunableModel:
@@ -69,26 +68,31 @@ class PrunableModel:
         text.update({name: 0 for name in text if _MTP_LAYERS.fullmatch(name) and text[name]})
         return stated
 
-    def places(self, stored: Mapping[str, tuple[int, ...]], experts: int, top_k: int) -> dict[str, Place | None]:
-        """The stored tensors that stay, each with its place if it holds routed experts.
+    def without_drafting(self, stored: Weights) -> Weights:
+        """Leave out the layers that draft further tokens: the model never runs them, so their experts have no score."""
+        unused = [name for name in stored if self._meta.weight_name(name) is None]
+        layers = tuple({match[0] for name in unused if ".experts." in name and (match := _LAYER.match(name))})
+        if left_out := {name for name in unused if name.startswith(layers)}:
+            log.warning("Leaving out the layers that only draft further tokens, such as that of %s.", min(left_out))
+        return {name: tensor for name, tensor in stored.items() if name not in left_out}
 
-        Layers that draft further tokens are left out: the model never runs them, so their experts have no score.
-        """
+    def cut(self, stored: Weights, kept: Tensor, top_k: int) -> Weights:
+        """The stored tensors of the smaller model, which has the `kept` [layers, experts] experts."""
+        experts, tensors = kept.shape[1], {}
         axes = self._axes(MetaModel(self.config(experts, top_k)), self.experts - experts)
-        loaded_as = {name: self._meta.weight_name(name) for name in stored}
-        unrun = (_LAYER.match(name) for name, target in loaded_as.items() if target is None and ".experts." in name)
-        drafting = tuple({match[0] for match in unrun if match})
-        places: dict[str, Place | None] = {}
-        for name, target in loaded_as.items():
-            if target is None or target not in axes:
-                if target or not name.startswith(drafting):
-                    places[name] = None
-            elif number := _NUMBER.search(name):
-                places[name] = Place(axes[target][0], expert=int(number[0]))
-            else:
-                layer, axis = axes[target]
-                places[name] = Place(layer, self._stored_axis(name, stored[name], target, axis))
-        return places
+        numbers = [{expert: number for number, expert in enumerate(layer)} for layer in kept.tolist()]
+        for name, tensor in stored.items():
+            if (target := self._meta.weight_name(name)) not in axes:
+                tensors[name] = tensor
+                continue
+            layer, axis = axes[target]
+            if not (expert := _NUMBER.search(name)):
+                axis = self._stored_axis(name, tensor.spec.shape, target, axis)
+                others = torch.arange(self.experts, tensor.spec.shape[axis])  # for shared experts, or for taking none
+                tensors[name] = tensor.select(axis, torch.cat([kept[layer], others]))
+            elif (number := numbers[layer].get(int(expert[0]))) is not None:
+                tensors[_NUMBER.sub(str(number), name)] = tensor
+        return tensors
 
     def _axes(self, smaller: MetaModel, removed: int) -> dict[str, tuple[int, int]]:
         """The layer and the axis of each weight that shrinks."""
@@ -116,8 +120,3 @@ class PrunableModel:
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"This {self._family} model cannot be pruned, because {reason}; choose another model.")
-
-
-def renumbered(name: str, expert: int) -> str:
-    """The name of one expert's tensor, for another number."""
-    return _NUMBER.sub(str(expert), name)

@@ -4,21 +4,18 @@ import logging
 import math
 import re
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from sparsegate.checkpoints import Checkpoint, Source
+from sparsegate.checkpoints.families.base import Weights
 from sparsegate.layers import MoEConfig
 from sparsegate.layers.validation import validate
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
-from sparsegate.models.tensors import LazyTensor
 from sparsegate.models.tokenizer_files import TokenizerFiles
 from sparsegate.surgery.checkpoints import float_tensors, lazy_checkpoint
-
-if TYPE_CHECKING:
-    from sparsegate.hf.pruning import Place
 
 log = logging.getLogger(__name__)
 
@@ -112,29 +109,13 @@ class _TheirCut(Cut):
         super().__init__(model.layers, model.experts, model.groups, keep, remove)
         self.top_k = _top_k(model.top_k, self.keep // model.groups * model.top_groups + model.idle_experts)
 
+    @cached_property
+    def _stored(self) -> Weights:
+        return self._model.without_drafting(float_tensors(self._source))
+
     def check_weights(self) -> None:
-        self._places(float_tensors(self._source))
+        self.apply(torch.arange(self.keep).expand(self.layers, -1))  # which reads no numbers until it is written
 
     def apply(self, kept: Tensor) -> LazyCheckpoint:
-        from sparsegate.hf.pruning import renumbered
-
-        stored, tensors = float_tensors(self._source), {}
-        places = self._places(stored)
-        if left_out := [name for name in stored if name not in places]:
-            log.warning("Leaving out the layers that only draft further tokens, such as the one with %s.", left_out[0])
-        numbers = [{expert: number for number, expert in enumerate(layer)} for layer in kept.tolist()]
-        for name, place in places.items():
-            if place is None:
-                tensors[name] = stored[name]
-            elif place.axis is not None:
-                # Rows after the routed experts' are for shared experts, or for taking none.
-                others = torch.arange(self.experts, stored[name].spec.shape[place.axis])
-                tensors[name] = stored[name].select(place.axis, torch.cat([kept[place.layer], others]))
-            elif place.expert in numbers[place.layer]:
-                tensors[renumbered(name, numbers[place.layer][place.expert])] = stored[name]
-        return LazyCheckpoint(
-            self._model.config(self.keep, self.top_k), tensors, TokenizerFiles.read(self._source.folder)
-        )
-
-    def _places(self, stored: dict[str, LazyTensor]) -> dict[str, "Place | None"]:
-        return self._model.places({name: tensor.spec.shape for name, tensor in stored.items()}, self.keep, self.top_k)
+        config, tensors = self._model.config(self.keep, self.top_k), self._model.cut(self._stored, kept, self.top_k)
+        return LazyCheckpoint(config, tensors, TokenizerFiles.read(self._source.folder))
