@@ -102,14 +102,14 @@ class RouteCounter:
         self.kinds += np.bincount(labels.kind, minlength=len(self.kinds))
         sampled = sampled[(sampled >= done) & (sampled < self._done[domain])] - done
         for index, (layer, choices) in enumerate(zip(self.layers, routes, strict=True)):
-            _count(*choices, *labels, *layer.domains[domain], *layer.counts)
+            _count(choices, labels, layer.domains[domain], layer.counts)
             if len(sampled):
                 layer.samples[domain].append(choices.expert_ids[sampled])
             if done < EXCERPT_TOKENS:
                 rest = slice(EXCERPT_TOKENS - done)
                 layer.openings[domain].append(Routes(choices.expert_ids[rest].copy(), choices.weights[rest].copy()))
             if others is not None:
-                _compare(*choices, *others[index], layer.others, layer.agreed)
+                _compare(choices, others[index], layer.others, layer.agreed)
 
     def _label(self, batch: Batch, first_half: int) -> Labels:
         ids = batch.ids.numpy()
@@ -128,8 +128,9 @@ def _compiled(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @njit(inline="always")  # type: ignore[untyped-decorator]
-def _first_choice(expert_ids: Counts, weights: NDArray[np.float32], token: int, num_experts: int) -> int:
+def _first_choice(routes: Routes, token: int, num_experts: int) -> int:
     """The heaviest expert, the earlier of equals, or -1."""
+    expert_ids, weights = routes
     first, heaviest = -1, np.float32(-np.inf)
     for choice in range(expert_ids.shape[1]):
         if 0 <= expert_ids[token, choice] < num_experts and weights[token, choice] > heaviest:
@@ -138,23 +139,8 @@ def _first_choice(expert_ids: Counts, weights: NDArray[np.float32], token: int, 
 
 
 @_compiled
-def _count(
-    expert_ids: Counts,
-    weights: NDArray[np.float32],
-    half: Counts,
-    position: Counts,
-    kind: Counts,
-    rank: Counts,
-    halves: Counts,
-    firsts: Counts,
-    sizes: Counts,
-    neighbours: Counts,
-    by_position: Counts,
-    by_kind: Counts,
-    by_token: NDArray[np.int32],
-    pairs: Counts,
-) -> None:
-    num_experts = len(firsts)
+def _count(routes: Routes, labels: Labels, domain: DomainCounts, layer: LayerCounts) -> None:
+    expert_ids, num_experts = routes.expert_ids, len(domain.firsts)
     last_token = np.full(num_experts, -2)  # that ran each expert
     running = np.empty(num_experts, np.uint64)  # unsigned, which spares each index a test for wrapping around
     previous_first = -1
@@ -166,40 +152,33 @@ def _count(
                 overlaps |= last_token[expert] == token - 1
                 last_token[expert], running[size] = token, expert
                 size += 1
-        its_half, its_position, its_kind, its_rank = half[token], position[token], kind[token], rank[token]
+        half, position, kind, rank = labels.half[token], labels.position[token], labels.kind[token], labels.rank[token]
         for place in range(size):
             one = running[place]
-            halves[its_half, one] += 1
-            by_position[its_position, one] += 1
-            by_kind[its_kind, one] += 1
-            if its_rank < len(by_token):
-                by_token[its_rank, one] += 1
+            domain.halves[half, one] += 1
+            layer.by_position[position, one] += 1
+            layer.by_kind[kind, one] += 1
+            if rank < len(layer.by_token):
+                layer.by_token[rank, one] += 1
             for earlier in range(place):
-                pairs[one, running[earlier]] += 1
-        sizes[size] += 1
-        first = _first_choice(expert_ids, weights, token, num_experts)
+                layer.pairs[one, running[earlier]] += 1
+        domain.sizes[size] += 1
+        first = _first_choice(routes, token, num_experts)
         if size:
-            firsts[first] += 1
-        if its_position:
-            neighbours[0] += 1
-            neighbours[1] += size > 0 and first == previous_first
-            neighbours[2] += overlaps
+            domain.firsts[first] += 1
+        if position:
+            domain.neighbours[0] += 1
+            domain.neighbours[1] += size > 0 and first == previous_first
+            domain.neighbours[2] += overlaps
         previous_first = first
 
 
 @_compiled
-def _compare(
-    expert_ids: Counts,
-    weights: NDArray[np.float32],
-    other_ids: Counts,
-    other_weights: NDArray[np.float32],
-    others: Counts,
-    agreed: Counts,
-) -> None:
-    num_experts = len(others)
+def _compare(routes: Routes, other: Routes, others: Counts, agreed: Counts) -> None:
+    expert_ids, num_experts = routes.expert_ids, len(others)
     last_token = np.full(num_experts, -1)  # that ran each expert in the other checkpoint
     for token in range(len(expert_ids)):
-        for expert in other_ids[token]:
+        for expert in other.expert_ids[token]:
             if 0 <= expert < num_experts and last_token[expert] != token:
                 last_token[expert] = token
                 others[expert] += 1
@@ -207,5 +186,5 @@ def _compare(
             if 0 <= expert < num_experts and last_token[expert] == token:
                 last_token[expert] = -1
                 agreed[0] += 1
-        first = _first_choice(expert_ids, weights, token, num_experts)
-        agreed[1] += first >= 0 and first == _first_choice(other_ids, other_weights, token, num_experts)
+        first = _first_choice(routes, token, num_experts)
+        agreed[1] += first >= 0 and first == _first_choice(other, token, num_experts)
