@@ -8,6 +8,9 @@ from typer import Argument, Option
 DATA_HELP = "Text, JSON, CSV or Parquet files, or folders of them."
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a model folder or a hub id.")]
+OptionalData = Annotated[
+    list[Path] | None, Argument(metavar="DATA", help=f"{DATA_HELP} Without any, Python's standard library.")
+]
 Out = Annotated[Path, Option(metavar="DIR", help="A new or empty folder for the results.")]
 Seed = Annotated[int | None, Option(metavar="S", help="The same seed gives the same result.")]
 Dtype = Annotated[str | None, Option(metavar="T", help="float32, bfloat16 or float16. By default, as stored.")]

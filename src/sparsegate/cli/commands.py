@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from sparsegate.cli import convert, display
-from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, Out, Quantize, Seed
+from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, OptionalData, Out, Quantize, Seed
 from sparsegate.cli.generate import generate
 from sparsegate.cli.inspect import inspect
 from sparsegate.cli.scaling import scaling
@@ -25,9 +25,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-TrainingData = Annotated[
-    list[Path] | None, Argument(metavar="DATA", help=f"{DATA_HELP} Without any, Python's standard library.")
-]
 Size = Annotated[str | None, Option(metavar="NAME", help="tiny (the default), small, base or large.")]
 Steps = Annotated[int | None, Option(metavar="N", help="Optimiser steps.")]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings. Options override it.")]
@@ -54,7 +51,7 @@ def _skip_last_collection() -> None:
 @app.command()
 def train(
     out: Out,
-    data: TrainingData = None,
+    data: OptionalData = None,
     column: Column = None,
     preset: Annotated[str | None, Option(metavar="P", help="A routing method, such as deepseek-v3, or dense.")] = None,
     size: Size = None,
@@ -95,7 +92,7 @@ def train(
 @app.command()
 def compare(
     out: Out,
-    data: TrainingData = None,
+    data: OptionalData = None,
     column: Column = None,
     presets: Annotated[str, Option(metavar="A,B", help="The presets to train, beside a dense baseline.")] = "",
     size: Size = None,

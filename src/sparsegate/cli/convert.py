@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from sparsegate.cli import display
-from sparsegate.cli.arguments import DATA_HELP, Column, Device, Dtype, Json, Model, Out, Quantize
+from sparsegate.cli.arguments import Column, Device, Dtype, Json, Model, OptionalData, Out, Quantize
 from sparsegate.cli.formatting import nbytes
 
 if TYPE_CHECKING:
@@ -69,10 +69,7 @@ def upcycle(
 def prune(
     model: Model,
     out: Out,
-    data: Annotated[
-        list[Path] | None,
-        Argument(metavar="DATA", help=f"{DATA_HELP} Without any, Python's standard library."),
-    ] = None,
+    data: OptionalData = None,
     column: Column = None,
     remove: Annotated[float | None, Option(metavar="X", help="The share of experts to remove. Default: 0.25.")] = None,
     keep: Annotated[int | None, Option(metavar="E", help="Instead, the experts to keep in a layer.")] = None,
@@ -116,7 +113,6 @@ def _describe(result: "Pruning") -> str:
 
 
 def _show(out: Path, summary: str = "", figures: dict[str, Any] | None = None, *, json: bool) -> None:
-
     size = sum(file.stat().st_size for file in out.iterdir() if file.is_file())
     if json:
         display.show_json({"out": str(out), "bytes": size, **(figures or {})})

@@ -23,7 +23,6 @@ from sparsegate.cli.formatting import (
 if TYPE_CHECKING:
     from sparsegate.analysis.sizing import Size
     from sparsegate.analysis.sizing.serving import Serving
-    from sparsegate.analysis.sizing.training import Budget
 
 
 def _number(metavar: str, text: str) -> Any:
@@ -81,7 +80,7 @@ def _sections(name: str, size: "Size", has_hours: bool) -> Iterator[list[str]]:
         yield [heading, _decoding(size, size.serving), "", *map(paragraph, _verdicts(size, size.serving))]
     if len(size.expert_parallel) > 1:
         yield ["Expert parallelism", _sharing(size)]
-    yield ["Training", table(_training(size, size.training, has_hours), "<><")]
+    yield ["Training", table(_training(size, has_hours), "<><")]
     if size.notes:
         yield ["Notes", *(paragraph(note, "  - ") for note in size.notes)]
 
@@ -163,7 +162,7 @@ def _verdicts(size: "Size", serving: "Serving") -> Iterator[str]:
         )
     price = serving.prefill_price_per_million_tokens
     cost = f", at {dollars(price)} per 1M" if price else ""
-    yield f"Prompts are read at {digits(serving.prefill_tokens_per_second)} tokens/s{cost}."
+    yield f"Prefill runs at {digits(serving.prefill_tokens_per_second)} tokens/s{cost}."
     if size.efficiency < 1:
         yield f"These figures assume {size.efficiency:.0%} of the hardware's rates, and even load."
     elif not size.hardware["achieved"]:
@@ -189,8 +188,8 @@ def _sharing(size: "Size") -> str:
     return table(header + rows, ">>>>><")
 
 
-def _training(size: "Size", budget: "Budget | None", has_hours: bool) -> Iterator[tuple[str, str, str]]:
-    memory = size.training_memory
+def _training(size: "Size", has_hours: bool) -> Iterator[tuple[str, str, str]]:
+    memory, budget = size.training_memory, size.training
     fits = "fits one device" if memory.least_devices == 1 else f"fills {memory.least_devices:,} devices"
     yield "state", nbytes(memory.state_bytes), f"fp32 weights, gradients and AdamW; {fits}"
     if memory.activation_bytes_per_sequence:

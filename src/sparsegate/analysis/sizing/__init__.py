@@ -4,8 +4,8 @@ From the bottom up:
 
     reading     from a config to an `Outline`, which is a model as sizes
     hardware    the table of devices; `measuring` and `ceilings` describe this machine
-    serving     the time of a step; `training`, the memory and the hours of a run
-    report      `size`, which gathers them
+    serving     the time of a step
+    report      `size`, which gathers them, and adds the costs of training
 """
 
 from sparsegate.analysis.sizing.hardware import HARDWARE, Hardware

@@ -8,11 +8,9 @@ from typing import Annotated, Any
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 
-from sparsegate.analysis.sizing import training
 from sparsegate.analysis.sizing.hardware import HARDWARE, LOCAL, Hardware
 from sparsegate.analysis.sizing.reading import Model, all_precisions, read_outline
-from sparsegate.analysis.sizing.serving import MAX_BATCH, Server, Serving, spare_bytes
-from sparsegate.analysis.sizing.training import Budget, TrainingMemory
+from sparsegate.analysis.sizing.serving import MAX_BATCH, USABLE_MEMORY, Server, Serving, spare_bytes
 from sparsegate.checkpoints.precision import Precision, float_dtype
 from sparsegate.kernels.quantization import WIDTH_STEP
 from sparsegate.layers.validation import validate
@@ -22,6 +20,8 @@ CONTEXT = 4096
 BATCHES = (1, 4, 16, 64, 256, 1024, 4096)
 UTILIZATION = 0.4
 TOKENS_PER_PARAMETER = 20
+STATE_BYTES = 16
+"""For each parameter: itself, its gradient and AdamW's two moments, all in fp32."""
 
 _Count = Annotated[int, Field(gt=0, le=MAX_BATCH)]
 _Share = Annotated[float, Field(ge=1e-6, le=1)]
@@ -59,6 +59,26 @@ class Sharing:
     devices_reached: float
     all_to_all_bytes_per_token: float
     fits: bool
+
+
+@dataclass(frozen=True)
+class TrainingMemory:
+    """docs/sizing.md describes the fields."""
+
+    state_bytes: int
+    activation_bytes_per_sequence: int | None
+    least_devices: int
+
+
+@dataclass(frozen=True)
+class Budget:
+    """docs/sizing.md describes the fields."""
+
+    tokens: float
+    flops: float
+    utilization: float
+    gpu_hours: float
+    price: float | None
 
 
 @dataclass(frozen=True)
@@ -140,10 +160,12 @@ def size(
     flops = served = budget = None
     if outline.is_decoder:
         attention = None if outline.attention is None else outline.attention_flops(context)
-        flops = Flops(outline.weight_flops, attention, training.training_flops(outline, context))
+        # The backward pass is two matmuls for each of the forward pass.
+        training = 3 * (outline.weight_flops + outline.mean_attention_flops(context))
+        flops = Flops(outline.weight_flops, attention, training)
         served = Server(outline, device, precision, context, devices, options.efficiency).report(options.batches)
         tokens = options.tokens or TOKENS_PER_PARAMETER * outline.active_parameters
-        budget = training.budget(flops.training, tokens, device, options.utilization or UTILIZATION, options.gpu_hours)
+        budget = _budget(training, tokens, device, options.utilization or UTILIZATION, options.gpu_hours)
     first = outline.routings[0] if outline.routings else None
     shown = [count for count in splits if count == devices or (count.bit_count() == 1 and count <= 256)]
     return Size(
@@ -166,7 +188,7 @@ def size(
         devices=devices,
         serving=served,
         expert_parallel=[_sharing(outline, precision, count, count in fitting) for count in shown if first],
-        training_memory=training.training_memory(outline, device, context),
+        training_memory=_training_memory(outline, device, context),
         training=budget,
         notes=[*outline.notes, *_notes(outline, device, context, budget)],
     )
@@ -222,11 +244,26 @@ def _sharing(model: Outline, precision: str, devices: int, fits: bool) -> Sharin
     return Sharing(
         devices,
         model.weight_bytes(precision, devices),
-        training.state_bytes_per_device(model, devices),
+        STATE_BYTES * (model.total_parameters - model.routed_parameters + model.routed_parameters // devices),
         model.routings[0].devices_reached(devices),
         model.exchanged_bytes(precision, devices),
         fits,
     )
+
+
+def _training_memory(model: Outline, hardware: Hardware, context: int) -> TrainingMemory:
+    state = STATE_BYTES * model.total_parameters
+    activations = 2 * context * round(sum(weight.saved_activations * weight.uses for weight in model.weights))
+    devices = math.ceil(state / (USABLE_MEMORY * hardware.memory_bytes))
+    return TrainingMemory(state, activations if model.is_decoder else None, devices)
+
+
+def _budget(flops: float, tokens: float, hardware: Hardware, utilization: float, gpu_hours: float | None) -> Budget:
+    """The hours that `utilization` of the bf16 peak takes or, given `gpu_hours`, the utilisation that they imply."""
+    at_peak = flops * tokens / hardware.peak_flops("bfloat16") / 3600
+    hours = gpu_hours or at_peak / utilization
+    price = None if hardware.price is None else hours * hardware.price
+    return Budget(tokens, flops * tokens, at_peak / hours if gpu_hours else utilization, hours, price)
 
 
 def _notes(model: Outline, hardware: Hardware, context: int, budget: Budget | None) -> Iterator[str]:
