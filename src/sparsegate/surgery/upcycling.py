@@ -137,25 +137,18 @@ class _Copier:
     def block(self, layer: int, dense: list[LazyTensor], named: Callable[[str], list[str]]) -> dict[str, LazyTensor]:
         """`dense` is the gate, up and down matrices. `named` gives the stored names of a weight of ours."""
         gate, up, down = dense
-        (d_model, d_ff), dtype, _ = down.spec
-        experts, width, prefix = self._plan.experts, self._plan.width(d_ff), f"blocks.{layer}.feed_forward"
+        (d_model, _), dtype = down.spec.shape, down.spec.dtype
+        experts, prefix = self._plan.experts, f"blocks.{layer}.feed_forward"
         router = partial(self._router, d_model, dtype, self._seeds.getrandbits(63))
         tensors = {named(f"{prefix}.router.weight")[0]: LazyTensor(TensorSpec((experts, d_model), dtype), router)}
-        for weight, matrices, (rows, columns) in (
-            ("up", [gate, up], (width, d_model)),
-            ("down", [down], (d_model, width)),
-        ):
-            cut = partial(self._slices, axis=int(weight == "down"), dtype=dtype)
-            stored = named(f"{prefix}.experts.{weight}")
-            if "{e}" not in stored[0]:
-                spec = TensorSpec((experts, len(matrices) * rows, columns), dtype)
-                tensors[stored[0]] = LazyTensor(spec, partial(cut, matrices, range(experts)))
-                continue
-            for expert in range(experts):
-                for name, matrix in zip(stored, matrices, strict=True):
-                    tensors[name.format(e=expert)] = LazyTensor(
-                        TensorSpec((rows, columns), dtype), partial(cut, [matrix], [expert])
-                    )
+        for weight, matrices, axis in (("up", [gate, up], 0), ("down", [down], 1)):
+            names = named(f"{prefix}.experts.{weight}")
+            slices = [self._slice(matrix, axis, expert, dtype) for expert in range(experts) for matrix in matrices]
+            if "{e}" in names[0]:
+                tensors.update(zip((name.format(e=e) for e in range(experts) for name in names), slices, strict=True))
+            else:
+                rows, columns = slices[0].spec.shape
+                tensors[names[0]] = LazyTensor.cat(slices, TensorSpec((experts, len(matrices) * rows, columns), dtype))
         return tensors
 
     def _router(self, d_model: int, dtype: torch.dtype, seed: int) -> Iterator[Tensor]:
@@ -163,14 +156,15 @@ class _Copier:
         rows = torch.randn(self._plan.experts // slices, d_model, generator=generator) * _ROUTER_STD
         yield rows.repeat_interleave(slices, 0).to(dtype)
 
-    def _slices(
-        self, matrices: list[LazyTensor], experts: range | list[int], axis: int, dtype: torch.dtype
-    ) -> Iterator[Tensor]:
-        slices = self._plan.granularity
-        for expert in experts:
-            for matrix in matrices:
-                piece = self._read(matrix).chunk(slices, axis)[expert % slices].to(dtype)
-                yield piece * slices if axis and slices > 1 else piece
+    def _slice(self, matrix: LazyTensor, axis: int, expert: int, dtype: torch.dtype) -> LazyTensor:
+        slices, shape = self._plan.granularity, list(matrix.spec.shape)
+        shape[axis] = self._plan.width(shape[axis])
+
+        def pieces() -> Iterator[Tensor]:
+            piece = self._read(matrix).chunk(slices, axis)[expert % slices].to(dtype)
+            yield piece * slices if axis and slices > 1 else piece
+
+        return LazyTensor(TensorSpec(tuple(shape), dtype), pieces)
 
 
 def _ours(source: Source, plan: _Plan, native: bool) -> tuple[LazyCheckpoint, list[int], int]:
