@@ -40,7 +40,7 @@ class TrainStep:
 
     Args:
         weight_decay: applies to matrices, not to norms and biases.
-        precision: the dtype of products, under autocast. The weights keep theirs.
+        precision: the dtype of matmuls, under autocast. The weights keep theirs.
         balance: makes the model's Balancer, or None for a model that has no use for one.
     """
 

@@ -9,7 +9,7 @@ import torch
 from sparsegate import functional
 from sparsegate.data import Corpus
 from sparsegate.layers.shards import is_sharded
-from sparsegate.models import LanguageModel, generate
+from sparsegate.models import generate
 from sparsegate.models.running import device_of, tokenizer_of
 from sparsegate.parallel.world import World
 from sparsegate.training.metrics import final_mean, read_records
@@ -50,22 +50,6 @@ class RunResult:
 
 
 def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus, world: World) -> RunResult:
-    def sample(model: LanguageModel) -> str:
-        rows = corpus.valid_rows()[:_SAMPLE_CANDIDATES]
-        openings = (
-            _opening(row.tolist()[len(tokenizer_of(model).start_ids) :])[: model.max_length // 2] for row in rows
-        )
-        # The wordiest, so that the sample does not start inside a table of numbers.
-        prompt = max(map(tokenizer_of(model).decode, openings), key=lambda text: sum(map(str.isalpha, text)))
-        tokenizer = tokenizer_of(model)
-        ids = tokenizer.encode(prompt, add_special_tokens=True)[: model.max_length - 1] or list(tokenizer.end_ids[:1])
-        count = min(_SAMPLE_TOKENS, model.max_length - len(ids))
-        with step.autocast():  # past any end token, so that the ranks of a sharded model stop together
-            given = torch.tensor([ids], device=device_of(model))
-            reply = generate(model, given, count, 0.8, top_p=0.95, seed=settings.seed)[0, len(ids) :].tolist()
-        text = tokenizer.decode([*ids, *takewhile(lambda token: token not in tokenizer.end_ids, reply)])
-        return prompt + text[len(tokenizer.decode(ids)) :]
-
     def report() -> RunResult:
         from sparsegate.training.plots import plot_run  # Matplotlib takes a second to import
 
@@ -82,15 +66,29 @@ def summarize(folder: Path, settings: Settings, step: TrainStep, corpus: Corpus,
             precision=str(step.precision).removeprefix("torch."),
             out=str(folder),
             plot=str(folder / PLOT_FILE),
-            sample=text or sample(step.model),
+            sample=text or _sample(step, corpus, settings.seed),
             ranks=world.size,
             expert_parallel=step.sharding.expert_ranks if step.sharding else 1,
         )
 
     needs_all_ranks = any(map(is_sharded, step.model.parameters()))
-    text = sample(step.model) if needs_all_ranks else None
+    text = _sample(step, corpus, settings.seed) if needs_all_ranks else None
     with world.without_timeout():
         return world.on_main(report)
+
+
+def _sample(step: TrainStep, corpus: Corpus, seed: int) -> str:
+    """The opening of a held-out row, with the model's completion of it."""
+    model, tokenizer, rows = step.model, tokenizer_of(step.model), corpus.valid_rows()[:_SAMPLE_CANDIDATES]
+    openings = (_opening(row.tolist()[len(tokenizer.start_ids) :])[: model.max_length // 2] for row in rows)
+    # The wordiest, so that the sample does not start inside a table of numbers.
+    prompt = max(map(tokenizer.decode, openings), key=lambda text: sum(map(str.isalpha, text)))
+    ids = tokenizer.encode(prompt, add_special_tokens=True)[: model.max_length - 1] or list(tokenizer.end_ids[:1])
+    count, given = min(_SAMPLE_TOKENS, model.max_length - len(ids)), torch.tensor([ids], device=device_of(model))
+    with step.autocast():  # past any end token, so that the ranks of a sharded model stop together
+        completion = generate(model, given, count, 0.8, top_p=0.95, seed=seed)[0, len(ids) :].tolist()
+    text = tokenizer.decode([*ids, *takewhile(lambda token: token not in tokenizer.end_ids, completion)])
+    return prompt + text[len(tokenizer.decode(ids)) :]
 
 
 def _opening(row: list[int]) -> list[int]:
