@@ -99,6 +99,13 @@ def test_a_head_that_the_file_unties_is_counted():
     assert untied - tied == 100 * 16
 
 
+def test_a_matrix_as_large_as_the_embedding_saves_its_activations():
+    stated = tiny_dense("qwen3").config.to_dict()
+    same = stated | {"vocab_size": stated["intermediate_size"]}
+    first, second = (sg.size(each).training_memory.activation_bytes_per_sequence for each in (stated, same))
+    assert first == second
+
+
 def test_a_cache_that_pools_tokens_is_said_to_be_unknown():
     size = sg.size(tiny_config("deepseek_v4").to_dict())
     assert size.cache_bytes_per_sequence is size.flops_per_token.attention is size.serving.max_batch is None
