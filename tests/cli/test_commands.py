@@ -37,7 +37,7 @@ def test_help_loads_neither_torch_nor_numba():
 
 def test_train_generate_and_eval_work_together(cli, tmp_path):
     options = ["--out", "run", "--config", "small.toml", "--steps", "40", "--set", "learning_rate=0.05"]
-    status, out, err = cli("train", "my text.txt", *options, "--json")
+    status, out, err = cli("train", "my text.txt", *options, "--set", "context=32", "--json")
     trained = json.loads(out)
     assert (status, trained["steps"]) == (0, 40)
     assert trained.keys() >= {"train_loss", "valid_loss", "tokens_per_second", "backend"}
