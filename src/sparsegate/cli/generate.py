@@ -57,14 +57,15 @@ def generate(
         stated = tokenizer_of(loaded).sampling
         usual = stated.get("max_new_tokens") or (_PROMPT_TOKENS if prompts else _CHAT_TOKENS)
         count = usual if max_tokens is None else max_tokens
+        cap = count if max_tokens is None else None
         options = {**_default_sampling(stated), **given, "max_new_tokens": count, "system": system}
         _warm_up(loaded)
         if prompts:
-            result = _answer(loaded, prompts, json, max_tokens is not None, chat=chat, **options)
+            result = _answer(loaded, prompts, json, cap, chat=chat, **options)
         elif is_chat(loaded, chat, system):
-            result = _converse(Chat(loaded, **options).send, json)
+            result = _converse(Chat(loaded, **options).send, json, cap)
         else:
-            result = _converse(partial(stream_text, loaded, chat=False, **options), json)
+            result = _converse(partial(stream_text, loaded, chat=False, **options), json, cap)
     if json:
         display.show_json(result)
 
@@ -78,7 +79,7 @@ def _default_sampling(stated: Mapping[str, Any]) -> dict[str, Any]:
     return {"temperature": 0.8, "top_p": 0.95}
 
 
-def _answer(model: "LanguageModel", prompts: list[str], json: bool, is_capped: bool, **options: Any) -> dict[str, Any]:
+def _answer(model: "LanguageModel", prompts: list[str], json: bool, cap: int | None, **options: Any) -> dict[str, Any]:
     from sparsegate.cli import display
     from sparsegate.models import stream_batch
 
@@ -88,28 +89,20 @@ def _answer(model: "LanguageModel", prompts: list[str], json: bool, is_capped: b
     texts, reasons = replies.finish(), replies.finish_reasons
     if len(prompts) > 1 and not json:
         display.write("\n".join(f"> {prompt}\n{text}\n" for prompt, text in zip(prompts, texts, strict=True)))
-    figures = _report(sum(map(len, replies.ids)), replies.speed)
-    count = options["max_new_tokens"]
-    if not is_capped and any(
-        len(ids) == count and why == "length" for ids, why in zip(replies.ids, reasons, strict=True)
-    ):
-        print(f"A reply was cut off at {count} tokens; --max-tokens allows more.", file=sys.stderr)
+    figures = _report(replies.ids, replies.speed, cap)
     return {"text": texts[0], "finish_reason": reasons[0], "texts": texts, "finish_reasons": reasons, **figures}
 
 
 def _warm_up(model: "LanguageModel") -> None:
     """Load the kernels and capture a step, so that the reported speeds are the model's."""
-    from sparsegate.models import Engine, Sampling
+    from sparsegate.models import Engine, Replies, Sampling
 
-    engine = Engine.of(model)
-    engine.frozen = True
-    engine.add([0, 0], 2, Sampling(), end_ids=())
-    while engine.step():
-        pass
-    engine.clear_prefixes()
+    Engine.of(model).frozen = True
+    Replies(model, [[0, 0]], 2, Sampling(), end_ids=()).finish()
+    Engine.of(model).clear_prefixes()
 
 
-def _converse(send: Callable[[str], "Reply"], json: bool) -> dict[str, Any]:
+def _converse(send: Callable[[str], "Reply"], json: bool, cap: int | None) -> dict[str, Any]:
     """Reply to each line of stdin. At a terminal, Ctrl-C ends a reply, and a refused line does not end the chat."""
     from sparsegate.cli import display
 
@@ -119,15 +112,16 @@ def _converse(send: Callable[[str], "Reply"], json: bool) -> dict[str, Any]:
             continue
         try:
             reply = send(line.rstrip("\r\n"))
+            with suppress(*[KeyboardInterrupt] * at_terminal):
+                reply.finish() if json else _stream(reply)
         except (ValueError, MemoryError) as error:
             if not at_terminal:
                 raise
             print(f"Error: {display.printable(str(error))}", file=sys.stderr)
             continue
-        with suppress(*[KeyboardInterrupt] * at_terminal):
-            reply.finish() if json else _stream(reply)
         reply.close()
-        turns.append({"text": reply.text, "finish_reason": reply.finish_reason, **_report(len(reply.ids), reply.speed)})
+        figures = _report([reply.ids], reply.speed, cap)
+        turns.append({"text": reply.text, "finish_reason": reply.finish_reason, **figures})
     if not turns and not at_terminal:
         raise ValueError("There is no prompt; give one as an argument, or a message on each line of stdin.")
     last = turns[-1] if turns else {}
@@ -163,16 +157,19 @@ def _stream(pieces: Iterator[str]) -> None:
         display.write("\n")
 
 
-def _report(tokens: int, speed: "Speed") -> dict[str, Any]:
-    """Print the figures of some replies, and give them by their keys in JSON."""
+def _report(replies: list[list[int]], speed: "Speed", cap: int | None) -> dict[str, Any]:
+    """Print the replies' figures, and give them by their keys in JSON. `cap` is the default limit, if it applies."""
 
     def describe(phase: str, count: int, rate: float | None) -> str:
         return f"{phase} {count:,} tokens" + ("" if rate is None else f" at {rate:,.1f} tokens/s")
 
+    tokens = sum(map(len, replies))
     prefill, decode = speed.prefill_tokens_per_second, speed.decode_tokens_per_second
     print(
         f"{describe('prefill', speed.prefill_tokens, prefill)}, {describe('decode', tokens, decode)}", file=sys.stderr
     )
+    if any(len(ids) == cap for ids in replies):
+        print(f"A reply was cut off at {cap} tokens; --max-tokens allows more.", file=sys.stderr)
     return {
         "tokens": tokens,
         "prompt_tokens": speed.prefill_tokens,

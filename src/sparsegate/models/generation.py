@@ -6,12 +6,12 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsegate.models.engine import Engine, Logprobs, Request, Sampling, SamplingOptions, Speed
+from sparsegate.models.engine import Engine, Logprobs, Request, Sampling, Speed
 from sparsegate.models.engine.request import FinishReason
 from sparsegate.models.interface import LanguageModel
 from sparsegate.models.running import tokenizer_of
@@ -30,15 +30,13 @@ class Replies(Iterator[dict[int, str]]):
     def __init__(
         self, model: LanguageModel, prompts: Sequence[list[int]], count: int, sampling: Sampling, **options: Any
     ) -> None:
-        self.requests: list[Request] = []
-        self._model, self._engine, self._given = model, Engine.of(model), 0
-        self._abort = weakref.finalize(self, _abort, self._engine, self.requests)
+        engine, requests = Engine.of(model), list[Request]()
+        self.requests, self._model, self._engine, self._given = requests, model, engine, 0
+        self._abort = weakref.finalize(self, lambda: engine.abort(*requests))
         self._abort.atexit = False
         repeats = Counter[tuple[int, ...]]()
         for prompt in map(tuple, prompts):
-            self.requests.append(
-                self._engine.add(prompt, count, sampling, repeat=repeats[prompt], paused=True, **options)
-            )
+            requests.append(engine.add(prompt, count, sampling, repeat=repeats[prompt], paused=True, **options))
             repeats[prompt] += 1
 
     def __next__(self) -> dict[int, str]:
@@ -88,10 +86,6 @@ class Replies(Iterator[dict[int, str]]):
                 raise request.error
 
 
-def _abort(engine: Engine, requests: list[Request]) -> None:
-    engine.abort(*requests)
-
-
 class Reply(Iterator[str]):
     """The reply to one prompt, as the text of each new token."""
 
@@ -125,11 +119,7 @@ class Reply(Iterator[str]):
 
 
 def generate(
-    model: LanguageModel,
-    ids: Tensor,
-    max_new_tokens: int = 64,
-    temperature: float = 0.0,
-    **options: Unpack[SamplingOptions],
+    model: LanguageModel, ids: Tensor, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any
 ) -> Tensor:
     """Continue ids [B, L] to [B, L + max_new_tokens], past any end token, but not past the model's context."""
     if ids.ndim != 2 or not ids.numel():
@@ -150,7 +140,7 @@ def stream_batch(
     *,
     chat: bool | None = None,
     system: str | None = None,
-    **options: Unpack[SamplingOptions],
+    **options: Any,
 ) -> Replies:
     """Reply to prompts of any lengths at once. Each gets the reply that it would get alone, up to its own end token.
 
@@ -181,7 +171,7 @@ def stream_text(
     *,
     chat: bool | None = None,
     system: str | None = None,
-    **options: Unpack[SamplingOptions],
+    **options: Any,
 ) -> Reply:
     """Reply to one prompt, with the options of `stream_batch`."""
     return Reply(stream_batch(model, [prompt], max_new_tokens, temperature, chat=chat, system=system, **options))
@@ -197,7 +187,7 @@ class Chat:
         temperature: float = 0.0,
         *,
         system: str | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Any,
     ) -> None:
         self.max_new_tokens, self.sampling = max_new_tokens, _sampling(model, temperature, options)
         self._model, self._tokenizer, self._messages = model, tokenizer_of(model), _opening(system)
@@ -206,7 +196,12 @@ class Chat:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """A copy of the conversation, with as much of the latest reply as has been generated. It can be set."""
-        return [*map(dict, self._messages), *([] if self._reply is None else [_as_message(self._reply.text)])]
+        messages = list(map(dict, self._messages))
+        if self._reply is None:
+            return messages
+        if self._reply.finish_reason == "error" and not self._reply.ids:  # as when it does not fit in memory
+            return messages[:-1]
+        return [*messages, _as_message(self._reply.text)]
 
     @messages.setter
     def messages(self, messages: Messages) -> None:
@@ -238,7 +233,7 @@ def is_chat(model: LanguageModel, chat: bool | None, system: str | None) -> bool
     return chat
 
 
-def _sampling(model: LanguageModel, temperature: float, options: SamplingOptions) -> Sampling:
+def _sampling(model: LanguageModel, temperature: float, options: dict[str, Any]) -> Sampling:
     return Sampling.of(model.tokenizer.sampling if model.tokenizer else {}, temperature, **options)
 
 

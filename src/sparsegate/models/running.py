@@ -59,6 +59,12 @@ def inference(model: LanguageModel) -> Iterator[None]:
             if training:
                 module.eval()
             yield
-        finally:
-            for each in training:
-                each.training = True
+            _set_training(training)
+        except BaseException:  # unlike `finally`, this also covers a Ctrl-C in the line above
+            _set_training(training)
+            raise
+
+
+def _set_training(modules: list[nn.Module]) -> None:
+    for module in modules:
+        module.training = True

@@ -98,3 +98,20 @@ def test_a_model_that_has_generated_can_be_copied_and_is_freed_at_once():
         assert [each() for each in watched] == [None] * 3
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("change", [in_place, moved])
+def test_under_a_hook_a_changed_weight_is_noticed_but_not_what_the_hook_keeps(change):
+    def count(block, inputs, _):
+        block.seen += inputs[0].shape[1]
+
+    engine = Engine(model := decoder())
+    model.blocks[0].register_buffer("seen", torch.zeros(()))
+    model.blocks[0].register_forward_hook(count)
+    request = start(engine, 70)
+    for _ in range(3):
+        engine.step()
+    assert model.blocks[0].seen == 72
+    change(model)
+    finish(engine)
+    assert_as_a_full_pass(model, request, since=3)

@@ -168,3 +168,11 @@ def test_another_count_of_threads_gets_another_graph(monkeypatch):
     finish(engine)
     assert len(engine.runner.graphs) == 2
     assert_as_a_full_pass(model, request)
+
+
+def test_a_large_batch_that_thins_out_leaves_only_its_small_graphs():
+    engine = Engine(decoder(mixers=(None,)))
+    for count in range(1, 21):
+        start(engine, 1, count)
+    finish(engine)
+    assert max(size for size, _ in engine.runner.graphs) == 16

@@ -105,3 +105,16 @@ def test_given_settings_overrule_the_config_and_what_is_lacked_is_named(caplog):
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=f"{next(iter(setting))}="):
         Sampling(**setting)
+
+
+@pytest.mark.parametrize("key", ["5", -1, (), (1, 2.0)])
+def test_a_bias_needs_token_ids(key):
+    with pytest.raises(ValueError, match="choose token ids"):
+        Sampling(logit_bias={key: 1})
+
+
+def test_a_bias_lifts_only_its_own_tokens_ban_and_none_is_the_default():
+    stated = {"suppress_tokens": [0, 1], "top_p": 0.8}
+    sampling = Sampling.of(stated, logit_bias={1: 0, 2: 3}, top_p=None, stop=None, top_k=np.int64(3))
+    assert sampling.adjusted(np.zeros(3, np.float32), [0], [], []).tolist() == [-math.inf, 0, 3]
+    assert (sampling.top_p, sampling.stop) == (0.8, ())

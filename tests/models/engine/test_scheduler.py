@@ -4,9 +4,13 @@ from random import Random
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sparsegate.kernels.paging import PAGE
 from sparsegate.models import Engine
+from sparsegate.models.engine.prefixes import PrefixCache, keys_of
+from sparsegate.models.running import inference
 from tests.models.builders import VOCAB, Opaque, assert_as_a_full_pass, decoder, finish, start
 
 MIXERS = {"full": (None, None), "window": (70, 9), "hybrid": ("recurrent", None, 20), "recurrent": ("recurrent",)}
@@ -210,3 +214,58 @@ def test_a_bad_request_is_refused_before_it_joins(prompt, count, message):
     with pytest.raises((ValueError, IndexError), match=message):
         (engine := Engine(decoder())).add(prompt, count)
     assert engine.step() == []
+
+
+def test_a_prompt_that_can_never_fit_holds_up_nobody_and_evicts_nothing():
+    model = decoder()
+    engine = Engine(model, cache_bytes=8 * page_bytes(model))
+    waiting, running = start(engine, 3), start(engine, 3, 100)
+    engine.step()
+    waiting.paused = True
+    large, small = start(engine, 1000), start(engine, 3, 1)
+    engine.step()
+    assert [each.finish_reason for each in (running, large, small)] == [None, "error", "length"]
+    assert waiting.computed == 3
+
+
+def test_a_window_reads_a_long_prompt_in_chunks_that_fit():
+    model = decoder(mixers=(9, 9))
+    request = start(engine := Engine(model, cache_bytes=3 * page_bytes(model)), 1000)
+    finish(engine)
+    assert_as_a_full_pass(model, request)
+
+
+def test_requests_past_the_batch_size_wait_for_their_turn():
+    engine = Engine(decoder(), max_batch_size=2)
+    first, second, third = (start(engine, 3, count) for count in (1, 3, 1))
+    assert [engine.step() for _ in range(4)] == [[first, second], [second, third], [second], []]
+
+
+@given(st.lists(st.lists(st.integers(0, 1), max_size=4), max_size=8), st.sampled_from([1, PAGE - 2]), st.integers(0, 9))
+def test_the_prefix_cache_finds_the_longest_match_among_what_it_has_not_evicted(endings, stem, limit):
+    def shared(sequence):
+        return max(count for count in range(len(prompt) + 1) if sequence[:count] == prompt[:count])
+
+    cache, (prompt, *earlier) = PrefixCache(), [[7] * stem + ending for ending in [*endings, []]]
+    for sequence in earlier:
+        for key in reversed(keys_of(sequence)):
+            cache.put(key, 0, torch.zeros(1, dtype=torch.uint8))
+    cache.trim(limit)
+    assert len(cache.entries) <= limit
+    kept = [each for each in earlier if (keys_of(each)[-1], 0) in cache.entries]
+    longest, _ = next(cache.matches(keys_of(prompt)), (0, None))
+    assert max(map(shared, kept), default=0) <= longest
+    assert longest <= max(map(shared, earlier), default=0)
+
+
+def test_an_interrupt_while_the_modes_are_restored_leaves_none_in_eval():
+    class Interrupted(torch.nn.Module):
+        def __setattr__(self, name, value):
+            if name == "training" and value and interrupts:
+                raise interrupts.pop()
+            super().__setattr__(name, value)
+
+    interrupts, model = [KeyboardInterrupt], torch.nn.Sequential(Interrupted(), torch.nn.Dropout())
+    with pytest.raises(KeyboardInterrupt), inference(model):
+        assert not model[1].training
+    assert all(each.training for each in model.modules())

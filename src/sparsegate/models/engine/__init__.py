@@ -8,7 +8,7 @@ fallback     the cache and the passes of any other model
 """
 
 from sparsegate.models.engine.request import Output, Request, Speed
-from sparsegate.models.engine.sampling import Logprobs, Sampling, SamplingOptions
+from sparsegate.models.engine.sampling import Logprobs, Sampling
 from sparsegate.models.engine.scheduler import Engine
 
-__all__ = ["Engine", "Logprobs", "Output", "Request", "Sampling", "SamplingOptions", "Speed"]
+__all__ = ["Engine", "Logprobs", "Output", "Request", "Sampling", "Speed"]

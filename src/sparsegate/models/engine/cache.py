@@ -1,9 +1,9 @@
 """The state of a decoder's mixers for each request, in pages that are made as they are needed."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -37,6 +37,7 @@ class Group(NamedTuple):
 
     spec: StateSpec
     layers: list[int]
+    pages: set[weakref.ref[Tensor]]  # those that are alive
 
     @property
     def page_bytes(self) -> int:
@@ -56,55 +57,64 @@ class PagedCache:
 
     def __init__(self, specs: Sequence[StateSpec], device: torch.device, budget: int | None) -> None:
         self.groups = [
-            Group(spec, [i for i, each in enumerate(specs) if each == spec]) for spec in dict.fromkeys(specs)
+            Group(spec, [i for i, each in enumerate(specs) if each == spec], set()) for spec in dict.fromkeys(specs)
         ]
         self.device, self.prefixes, self._stated_budget, self._budget = device, PrefixCache(), budget, budget or 0
         self._most_prefixes = _USUAL_PREFIXES if budget is None else budget
         self._is_recurrent = any(spec.recurrent for spec in specs)
-        self._pages: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._tables = weakref.WeakSet[PageTable]()  # of the running requests
 
     @property
     def nbytes(self) -> int:
-        return sum(page.nbytes for page in self._pages.values())
+        return sum(group.page_bytes * len(group.pages) for group in self.groups)
 
     def clear(self) -> None:
-        self.prefixes.entries.clear()
+        self.prefixes = PrefixCache()
 
     def admit(self, request: Request, reuse: bool) -> Tensor | None:
         """Start a request from its longest cached prefix. If that is all of it, this gives the next token's logits.
 
         Reading a last token again would round differently from the first time, and a seed would not repeat its reply.
         """
-        if self._stated_budget is None and not self._is_busy():
+        if self._stated_budget is None and not self._tables:  # a request's untouched pages would count as free
             self._budget = int((free_memory(self.device) + self.nbytes) * _FREE_SHARE)
         state, length, logits = State([PageTable() for _ in self.groups], []), request.unread, None
+        self._tables.update(state.tables)
         if reuse:
             keys = keys_of(request.tokens(0, length))
-            matches = self.prefixes.matches(keys)
-            for position, key in matches:
+            longest, _ = next(self.prefixes.matches(keys), (0, None))
+            for position, key in self.prefixes.matches(keys):
                 whole = self.prefixes.entries.get((key, _LOGITS)) if key == keys[-1] else None
                 number, position = (position - 1) // PAGE, min(position, length - (whole is None))
                 if self._restore(state, [*keys[:number], key], position):
                     request.computed, logits = position, whole
                     break
             # Where this prompt leaves an earlier one, the next may too. A chat's next turn may change its last tokens.
-            forks = (min(matches[0][0], length - 1) if matches else 0), length - 1
+            forks = min(longest, length - 1), length - 1
             state.checkpoints.extend(sorted({*(each - each % PAGE for each in forks), length}))
         request.state = state
         return logits
 
-    def reserve(self, request: Request, count: int) -> int:
-        """Make the pages for up to `count` more tokens. Gives how many may be read, which is 0 if memory is short."""
+    def reserve(self, request: Request, count: int) -> int | None:
+        """Make the pages for up to `count` more tokens, and give how many may be read.
+
+        That is 0 while others hold the memory, and None if the request does not fit even alone.
+        """
         start, state = request.computed, request.state
         if self._is_recurrent:  # a snapshot can be taken only between passes
             count = min([count, *(each - start for each in state.checkpoints if each > start)])
         wanted = []
         for group, table in zip(self.groups, state.tables, strict=True):
-            # A prompt that cannot fit is found out at once, and one that has begun is not overtaken.
+            # A prompt takes all that it will keep, so that one that has begun is not overtaken.
             is_bounded = group.spec.recurrent or group.spec.window
             numbers = group.written(start, start + (count if is_bounded else request.unread))
             wanted += [(group, table, number) for number in numbers if number not in table.pages]
-        if wanted and not self._make_space(sum(group.page_bytes for group, *_ in wanted)):
+        if not wanted:
+            return count
+        size = sum(group.page_bytes for group, *_ in wanted)
+        if self._held(state) + size > self._budget:  # a window needs fewer pages for a shorter chunk
+            return self.reserve(request, count // 2) if count > 1 else None
+        if not self._make_space(size):
             return 0
         for group, table, number in wanted:
             table.put(number, self._new_page(group))
@@ -157,21 +167,16 @@ class PagedCache:
                 self.prefixes.put(keys[-1], i, table.pages[len(keys) - 1])
             elif self._make_space(group.page_bytes):  # the request may go on writing its own
                 self.prefixes.put(keys[-1], i, self._new_page(group).copy_(table.pages[len(keys) - 1]))
-        held = zip(self.groups, request.state.tables, strict=True)
-        self._most_prefixes = max(self._most_prefixes, 2 * sum(g.page_bytes * len(table.pages) for g, table in held))
+        self._most_prefixes = max(self._most_prefixes, 2 * self._held(request.state))
         self.prefixes.trim(min(self._most_prefixes, int(self._budget * _PREFIX_SHARE)))
 
-    def _is_busy(self) -> bool:
-        """Whether a request has pages, which may be untouched as yet and so count as free memory."""
-        return not set(map(id, self.prefixes.entries.values())).issuperset(self._pages)
+    def _held(self, state: State) -> int:
+        return sum(group.page_bytes * len(table.pages) for group, table in zip(self.groups, state.tables, strict=True))
 
     def _make_space(self, size: int) -> bool:
-        while (excess := self.nbytes + size - self._budget) > 0:
-            if not self.prefixes.entries:
-                return False
-            while excess > 0 and self.prefixes.entries:  # a page that a request also holds is not freed
-                excess -= self.prefixes.evict()
-        return True
+        while self.nbytes + size > self._budget and self.prefixes.entries:
+            self.prefixes.evict()
+        return self.nbytes + size <= self._budget
 
     def _new_page(self, group: Group) -> Tensor:
         shape, dtype = (len(group.layers), *group.spec.shape), group.spec.dtype
@@ -182,5 +187,5 @@ class PagedCache:
                 page = memory.recycled(shape, dtype)
             else:
                 page = torch.empty(shape, dtype=dtype, device=self.device)
-        self._pages[id(page)] = page
+        group.pages.add(weakref.ref(page, group.pages.discard))
         return page

@@ -46,8 +46,9 @@ class Guard:
         """
         modules, weights = (model, *self._modules), self._weights
         described: list[Any] = [next(model.parameters()).dtype, self._device, _autocast(self._device)]
-        if any(map(torch_internals.has_forward_hooks, modules)):
-            return described
+        if has_hooks(model):  # a hook may keep its results in attributes and buffers
+            parameters: list[Tensor] = [each for each in self._counted if isinstance(each, nn.Parameter)]
+            return [*described, list(map(Tensor.data_ptr, parameters)), torch_internals.versions(parameters)]
         described += [(type(each).forward, torch_internals.is_compiled(each), _attributes(each)) for each in modules]
         described += [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in weights]
         described.append(torch_internals.versions(self._counted))

@@ -1,8 +1,9 @@
 """Pages that outlive their request, for later ones that begin with the same tokens."""
 
 from array import array
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -31,28 +32,34 @@ class PrefixCache:
 
     def __init__(self) -> None:
         self.entries: OrderedDict[tuple[Key, Hashable], Tensor] = OrderedDict()
+        self._sorted: list[Key] = []  # the key of each entry
+        self._nbytes = 0
 
-    def matches(self, keys: Sequence[Key]) -> list[tuple[int, Key]]:
-        """Each stored key that shares tokens with a sequence, and up to which position, longest first."""
-        numbers, found = {key.before: number for number, key in enumerate(keys)}, []
-        for key in dict.fromkeys(key for key, _ in self.entries if key.before in numbers):
-            number = numbers[key.before]
-            pairs = zip(key.tokens, keys[number].tokens, strict=False)
-            most = min(len(key.tokens), len(keys[number].tokens))
-            if shared := next((i for i, (one, other) in enumerate(pairs) if one != other), most):
-                found.append((number * PAGE + shared, key))
-        return sorted(found, key=lambda match: (-match[0], len(match[1].tokens)))
+    def matches(self, keys: Sequence[Key]) -> Iterator[tuple[int, Key]]:
+        """The positions up to which stored keys share a sequence's tokens, longest first, and the nearest such keys."""
+        latest = None
+        for number, key in reversed(list(enumerate(keys))):
+            for shared in range(len(key.tokens), 0, -1):
+                start = Key(key.before, key.tokens[:shared])
+                place = bisect_left(self._sorted, start)
+                for found in self._sorted[place : place + 1]:
+                    if found != latest and (found.before, found.tokens[:shared]) == start:
+                        latest = found
+                        yield number * PAGE + shared, found
 
     def put(self, key: Key, kind: Hashable, tensor: Tensor) -> None:
         """An earlier tensor stays, so that a prompt meets the same bits each time."""
-        self.entries.setdefault((key, kind), tensor)
+        if (key, kind) not in self.entries:
+            insort(self._sorted, key)
+            self.entries[key, kind] = tensor
+            self._nbytes += tensor.nbytes
         self.entries.move_to_end((key, kind))
 
     def trim(self, limit: int) -> None:
-        excess = sum(tensor.nbytes for tensor in self.entries.values()) - limit
-        while excess > 0:
-            excess -= self.evict()
+        while self.entries and self._nbytes > limit:
+            self.evict()
 
-    def evict(self) -> int:
-        """Drop the oldest tensor, and give its size."""
-        return self.entries.popitem(last=False)[1].nbytes
+    def evict(self) -> None:
+        (key, _), tensor = self.entries.popitem(last=False)
+        self._nbytes -= tensor.nbytes
+        del self._sorted[bisect_left(self._sorted, key)]

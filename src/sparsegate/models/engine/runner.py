@@ -35,7 +35,7 @@ Scheduled = Sequence[tuple[Request, int]]
 _PURE = {Decoder, Block, DenseFeedForward, RMSNorm, MoE, Experts, LoraExperts, nn.ModuleList, *ROUTERS.values()}
 """These classes, and mixers, do nothing but compute. Any other may have effects that no tensor shows."""
 
-_MOST_GRAPHS = 32
+_MOST_KEPT = 16  # sequences. A graph holds their logits, so of the larger ones only the latest is kept.
 _LAUNCHES_IN_A_LAYER = 16
 
 
@@ -71,8 +71,7 @@ class DecoderRunner:
             elif key in self.graphs:
                 graph = self.graphs[key]
             else:
-                if len(self.graphs) >= _MOST_GRAPHS:
-                    del self.graphs[next(iter(self.graphs))]
+                self.graphs = {other: kept for other, kept in self.graphs.items() if other[0] <= _MOST_KEPT}
                 graph = self.graphs[key] = self._capture(model, scheduled, packed)
             if graph and (result := graph.replay([packed])):
                 return result[0], result[1].tolist()

@@ -4,8 +4,9 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from random import Random
-from typing import Any, NamedTuple, Self, TypedDict, Unpack
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -25,24 +26,6 @@ _LACKED = {
     **dict.fromkeys(("top_h", "forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
     "watermarking_config": None,
 }
-
-
-class SamplingOptions(TypedDict, total=False):
-    """The keywords that every way of generating takes beside the temperature. `Sampling` describes them."""
-
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    no_repeat_ngram_size: int
-    logit_bias: Mapping[int | tuple[int, ...], float]
-    begin_suppress_tokens: Sequence[int]
-    min_new_tokens: int
-    seed: int | None
-    stop: str | Sequence[str]
-    logprobs: int | None
 
 
 class Logprobs(NamedTuple):
@@ -91,23 +74,13 @@ class Sampling:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
-        self._require("temperature", "0 for the likeliest token, or more", lambda value: 0 <= value < math.inf)
-        self._require("top_p", "a share above 0 and at most 1", lambda value: 0 < value <= 1)
-        self._require("min_p", "a share from 0 to 1", lambda value: 0 <= value <= 1)
-        self._require(
-            "repetition_penalty", "1 for none, or another positive number", lambda value: 0 < value < math.inf
-        )
-        for name in "presence_penalty", "frequency_penalty":
-            self._require(name, "a finite number", math.isfinite)
-        for name in "top_k", "no_repeat_ngram_size", "min_new_tokens":
-            self._require(name, "a whole number from 0 on", _is_count)
-        self._require("logprobs", "a whole number from 0 on", lambda value: value is None or _is_count(value))
-        self._require("logit_bias", "biases below infinity", lambda given: all(b < math.inf for b in given.values()))
-        self._require("stop", "strings that are not empty", lambda given: all(isinstance(s, str) and s for s in given))
+        for name, (wanted, holds) in _RULES.items():
+            if not holds(value := getattr(self, name)):
+                raise ValueError(f"{name}={value!r:.60} is not allowed; choose {wanted}.")
 
     @classmethod
-    def of(cls, stated: Mapping[str, Any], temperature: float = 0.0, **options: Unpack[SamplingOptions]) -> Self:
-        """These settings, with a model's generation config for those that are not given."""
+    def of(cls, stated: Mapping[str, Any], temperature: float = 0.0, **options: Any) -> Self:
+        """These settings, with a model's generation config for those that are None or not given."""
         if lacked := [name for name, neutral in _LACKED.items() if stated.get(name) not in (None, neutral)]:
             log.warning("The model's generation config sets %s, which sparsegate does not apply.", ", ".join(lacked))
         defaults: dict[str, Any] = {name: stated[name] for name in _HONOURED if stated.get(name) is not None}
@@ -115,10 +88,10 @@ class Sampling:
             del defaults["top_k"]
         banned = [*([token] for token in stated.get("suppress_tokens") or ()), *(stated.get("bad_words_ids") or ())]
         biases = {tuple(ids): bias for ids, bias in stated.get("sequence_bias") or ()}
-        defaults["logit_bias"] = biases | dict.fromkeys(map(tuple, banned), -math.inf)
-        defaults["stop"] = stated.get("stop_strings") or ()
-        defaults.update(options)
-        return cls(temperature, **defaults)
+        biases |= dict.fromkeys(map(tuple, banned), -math.inf)
+        biases |= {_as_run(key): bias for key, bias in (options.pop("logit_bias", None) or {}).items()}
+        defaults |= {"logit_bias": biases, "stop": stated.get("stop_strings") or ()}
+        return cls(temperature, **defaults | {name: value for name, value in options.items() if value is not None})
 
     def words(self, prompt: Sequence[int], repeat: int) -> tuple[int, int, int, int]:
         """What the kernel needs, and last the prompt's own seed: the same in any batch, but not for a `repeat`."""
@@ -132,14 +105,14 @@ class Sampling:
     @property
     def adjusts_logits(self) -> bool:
         penalties = self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty, self.logit_bias
-        bans = self.no_repeat_ngram_size, self.begin_suppress_tokens, self.min_new_tokens, self.top_k
-        return any((*penalties, *bans))
+        bans = self.no_repeat_ngram_size, self.begin_suppress_tokens, self.min_new_tokens
+        return any((*penalties, *bans, self.temperature and self.top_k))
 
     def adjusted(self, logits: np.ndarray, prompt: list[int], reply: list[int], end_ids: Sequence[int]) -> np.ndarray:
         """A copy of logits [V], with the biases, the penalties, the bans and `top_k`, in the order of transformers."""
         logits, tokens = logits.copy(), prompt + reply
         for key, bias in self.logit_bias.items():
-            *before, token = key if isinstance(key, tuple) else (key,)
+            *before, token = _as_run(key)
             if token < len(logits) and tokens[len(tokens) - len(before) :] == before:
                 logits[token] += bias
         if self.repetition_penalty != 1:
@@ -162,13 +135,31 @@ class Sampling:
 
     def report(self, logits: torch.Tensor, token: int) -> Logprobs:
         logprobs = logits.log_softmax(0)
-        values, tokens = logprobs.topk(min(self.logprobs or 0, len(logits)))
+        values, tokens = logprobs.topk(min(int(self.logprobs or 0), len(logits)))
         return Logprobs(float(logprobs[token]), dict(zip(tokens.tolist(), values.tolist(), strict=True)))
 
-    def _require(self, name: str, wanted: str, holds: Callable[[Any], bool]) -> None:
-        if not holds(value := getattr(self, name)):
-            raise ValueError(f"{name}={value!r:.60} is not allowed; choose {wanted}.")
+
+def _as_run(key: int | tuple[int, ...]) -> tuple[int, ...]:
+    return key if isinstance(key, tuple) else (key,)
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int) and value >= 0
+    return isinstance(value, Integral) and int(value) >= 0
+
+
+def _is_bias(key: Any, bias: float) -> bool:
+    return key != () and all(map(_is_count, _as_run(key))) and bias < math.inf
+
+
+_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "temperature": ("0 for the likeliest token, or more", lambda value: 0 <= value < math.inf),
+    "top_p": ("a share above 0 and at most 1", lambda value: 0 < value <= 1),
+    "min_p": ("a share from 0 to 1", lambda value: 0 <= value <= 1),
+    "repetition_penalty": ("1 for none, or another positive number", lambda value: 0 < value < math.inf),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), ("a finite number", math.isfinite)),
+    **dict.fromkeys(("top_k", "no_repeat_ngram_size", "min_new_tokens"), ("a whole number from 0 on", _is_count)),
+    "logprobs": ("a whole number from 0 on", lambda value: value is None or _is_count(value)),
+    "logit_bias": ("token ids with biases below infinity", lambda given: all(map(_is_bias, given, given.values()))),
+    "begin_suppress_tokens": ("token ids", lambda given: all(map(_is_count, given))),
+    "stop": ("strings that are not empty", lambda given: all(isinstance(each, str) and each for each in given)),
+}

@@ -15,7 +15,7 @@ from sparsegate.models.engine.detokenizer import Detokenizer
 from sparsegate.models.engine.fallback import Fallback
 from sparsegate.models.engine.guards import Guard
 from sparsegate.models.engine.request import Request
-from sparsegate.models.engine.runner import DecoderRunner
+from sparsegate.models.engine.runner import DecoderRunner, Scheduled
 from sparsegate.models.engine.sampling import Sampling
 from sparsegate.models.interface import LanguageModel
 from sparsegate.models.running import device_of, tokenizer_of
@@ -29,6 +29,7 @@ class Engine:
 
     Args:
         max_batch_tokens: the most that one pass reads. A longer prompt is read in chunks, beside the others' decoding.
+        max_batch_size: the most requests in one pass. Later ones wait for their turn.
         cache_bytes: the most that the requests' state may take; by default 90% of the free memory. Up to a quarter of
             it keeps prefixes for later requests. If it runs short, the newest requests wait, and are read again.
 
@@ -38,11 +39,20 @@ class Engine:
 
     _shared: ClassVar["weakref.WeakKeyDictionary[Any, Engine]"] = weakref.WeakKeyDictionary()
 
-    def __init__(self, model: LanguageModel, *, max_batch_tokens: int = 2048, cache_bytes: int | None = None) -> None:
-        if max_batch_tokens < 1:
-            raise ValueError(f"max_batch_tokens={max_batch_tokens} leaves no space for a token; choose 1 or more.")
+    def __init__(
+        self,
+        model: LanguageModel,
+        *,
+        max_batch_tokens: int = 2048,
+        max_batch_size: int = 256,
+        cache_bytes: int | None = None,
+    ) -> None:
+        if min(max_batch_tokens, max_batch_size) < 1:
+            raise ValueError(f"{max_batch_tokens=} and {max_batch_size=} leave no space for a token; choose 1 or more.")
+        if not isinstance(model, Decoder):  # its requests share a pass only if they begin in the same one
+            max_batch_tokens = max_batch_size = sys.maxsize
         self._model: Callable[[], Any] = lambda: model
-        self._max_batch_tokens = max_batch_tokens if isinstance(model, Decoder) else sys.maxsize
+        self._max_batch_tokens, self._max_batch_size = max_batch_tokens, max_batch_size
         self._budget, self._lock = cache_bytes, threading.Lock()
         self._arrivals, self._requests = deque[Request](), list[Request]()
         self.frozen = False
@@ -121,9 +131,8 @@ class Engine:
             check = True  # after that, no code of the caller's can have changed the model
             for request in requests:
                 while len(request.outputs) < tokens and not request.finish_reason:
-                    if (
-                        self._lock.locked()
-                    ):  # that step serves these too. Queueing for the lock could outlast the reply.
+                    # Another thread's step serves these too. Queueing for the lock could outlast the reply.
+                    if self._lock.locked():
                         time.sleep(_POLL_SECONDS)
                     else:
                         self._step(check)
@@ -139,11 +148,11 @@ class Engine:
 
     def _step(self, check: bool) -> list[Request]:
         with self._lock:
-            started, model, scheduled = time.perf_counter(), self._model(), list[tuple[Request, int]]()
+            started, model = time.perf_counter(), self._model()
             try:
                 if (check and not self.frozen) or self._arrivals or not self._guard:
                     self._refresh(model)
-                served = self._schedule(scheduled)
+                scheduled, served = self._schedule()
                 if scheduled:
                     self._run(model, scheduled, started)
             except BaseException:  # their state may be half written, so they are read again
@@ -175,10 +184,12 @@ class Engine:
                 self.cache = self.runner = Fallback(model)
         self._fingerprint, self._guard = found, guard
 
-    def _schedule(self, scheduled: list[tuple[Request, int]]) -> list[Request]:
-        """Decoding goes first, and then prefill in order of arrival. Gives the requests that needed no pass."""
+    def _schedule(self) -> tuple[Scheduled, list[Request]]:
+        """The next pass, and the requests that needed none. Decoding goes first, then prefill in order of arrival."""
         ready = [request for request in self._requests if not (request.paused or request.finish_reason)]
-        budget, served = self._max_batch_tokens, []
+        if len(ready) > self._max_batch_size and not self.runner.is_observed():  # a recording needs its whole batch
+            del ready[self._max_batch_size :]
+        budget, scheduled, served = self._max_batch_tokens, list[tuple[Request, int]](), []
         for request in sorted(ready, key=lambda request: request.unread > 1):
             if request.state is None:
                 logits = self.cache.admit(request, reuse=not self.runner.is_observed())
@@ -189,19 +200,20 @@ class Engine:
             count = min(request.unread, budget)
             if count > 1 and self.runner.is_observed():  # a recording of routes needs rows of one length
                 count = min(count, max(self._max_batch_tokens // len(ready), 1))
-            if count := self._reserve(request, count, scheduled):
-                scheduled.append((request, count))
-                budget -= count
-            elif not scheduled:
+            if granted := self._reserve(request, count, scheduled):
+                scheduled.append((request, granted))
+                if not (budget := budget - granted):
+                    break
+            elif granted == 0 and scheduled:
+                break
+            else:
                 request.end("error", MemoryError(_TOO_LONG.format(request.computed + request.unread)))
                 served.append(request)
-            if budget <= 0 or (scheduled and not count):
-                break
-        return served
+        return scheduled, served
 
-    def _reserve(self, request: Request, count: int, scheduled: list[tuple[Request, int]]) -> int:
+    def _reserve(self, request: Request, count: int, scheduled: Scheduled) -> int | None:
         """If memory is short, preempt others: the paused ones first, and then the newest."""
-        while not (granted := self.cache.reserve(request, count)):
+        while (granted := self.cache.reserve(request, count)) == 0:
             spared = {request, *(each for each, _ in scheduled)}
             others = [each for each in reversed(self._requests) if each.state is not None and each not in spared]
             if not others:
@@ -209,7 +221,7 @@ class Engine:
             self._release(max(others, key=lambda each: each.paused))
         return granted
 
-    def _run(self, model: Any, scheduled: list[tuple[Request, int]], started: float) -> None:
+    def _run(self, model: Any, scheduled: Scheduled, started: float) -> None:
         is_decoding = [bool(request.outputs) for request, _ in scheduled]
         logits, chosen = self.runner.run(model, scheduled)
         for row, (request, count) in enumerate(scheduled):
@@ -226,7 +238,7 @@ class Engine:
                 request.speed.prefill_seconds += seconds * count
 
     def _release_finished(self) -> None:
-        if finished := [request for request in self._requests if request.finish_reason]:
+        if finished := {request: None for request in self._requests if request.finish_reason}:  # a set, in order
             for request in finished:
                 self._release(request)
             self._requests = [request for request in self._requests if request not in finished]
