@@ -114,3 +114,10 @@ def test_a_null_option_is_not_given_our_meaning(option):
     assert not family_of(stated).read_config(stated).moe.renormalize
     with pytest.raises(UnsupportedError, match=f"{option}=None"):
         family_of(stated).read_config(stated | {option: None})
+
+
+def test_an_export_names_no_code_that_it_lacks(tmp_path):
+    their_model("llama").save_pretrained(tmp_path / "base")
+    edit_config(tmp_path / "base", auto_map={"AutoModelForCausalLM": "modeling_own.Model"})
+    out = sg.export(tmp_path / "base", tmp_path / "out")
+    assert "auto_map" not in json.loads((out / "config.json").read_text())

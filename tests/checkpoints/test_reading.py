@@ -7,14 +7,14 @@ from dataclasses import fields
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 import sparsegate as sg
 from sparsegate import hf
 from sparsegate.checkpoints import Checkpoint, Source, UnsupportedError, families
 from sparsegate.kernels.cpu import isa
 from sparsegate.models import Decoder
-from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config, our_model, their_model
+from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config, our_model, their_model, tokenizer
 
 
 @pytest.fixture
@@ -200,3 +200,11 @@ def test_a_model_past_the_memory_is_refused_on_the_transformers_path(mixtral, mo
     monkeypatch.setattr("sparsegate.hf.checkpoints.free_memory", lambda device: 1000)
     with pytest.raises(MemoryError, match="to load in transformers"):
         sg.load(mixtral, prefer_transformers=True)
+
+
+def test_a_tokenizer_class_that_we_cannot_build_is_left_to_transformers(tmp_path):
+    their_model("llama", vocab_size=300).save_pretrained(tmp_path)
+    tokenizer().save(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GemmaTokenizer", "unk_token": "t"}')
+    wanted = AutoTokenizer.from_pretrained(tmp_path).encode("the cat", add_special_tokens=False)
+    assert sg.load(tmp_path).tokenizer.encode("the cat") == wanted != tokenizer().encode("the cat")

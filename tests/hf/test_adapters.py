@@ -7,7 +7,7 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from sparsegate import hf
@@ -156,8 +156,23 @@ def test_an_adapter_loads_on_the_class_that_its_base_names(tmp_path, family, sta
     ours.prepare(lora=2)
     wanted = disturbed(ours)(tokens())
     ours.save(tmp_path / "out")
+    assert_near(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")(tokens()).logits, wanted)
     named = AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
     assert_near(
         PeftModel.from_pretrained(named, tmp_path / "out", strict_adapter_check="error")(tokens()).logits, wanted
     )
     assert_near(hf.load(tmp_path / "out")(tokens()), wanted)
+
+
+def test_an_adapter_that_would_load_as_another_model_is_refused(base, tmp_path):
+    trained_by_peft(AutoModelForCausalLM.from_pretrained(base), tmp_path / "adapter")
+    model = hf.load(tmp_path / "adapter")
+    model.prepare()  # which merges the adapter into weights that no folder holds
+    with pytest.raises(ValueError, match="a base that it no longer is"):
+        model.prepare(lora=2)
+
+    model = hf.load(tmp_path / "adapter")
+    model.model.load_adapter(tmp_path / "adapter", "other")
+    model.model.set_adapter("other")
+    with pytest.raises(ValueError, match=r"\['other'\] are on"):
+        model.save(tmp_path / "out")

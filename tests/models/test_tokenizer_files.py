@@ -74,6 +74,7 @@ SWALLOWS_SPACE = {"2": {"content": "</s>", "rstrip": True, "special": True, "nor
         (sentencepiece, "llama", {"tokenizer_class": "LlamaTokenizer"}),
         (sentencepiece, "llama", {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
         (sentencepiece, "llama", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
+        (sentencepiece, "llama", {"tokenizer_class": "CodeLlamaTokenizer", "legacy": True, "fill_token": None}),
         (sentencepiece, "mixtral", {"tokenizer_class": "LlamaTokenizer"}),
     ],
 )

@@ -1,13 +1,16 @@
 """A run resumes only from its own files. Otherwise it names the one at fault, and changes nothing."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import sparsegate as sg
 from sparsegate.machine import cgroups
+from sparsegate.models.tensors import read_safetensors
 from sparsegate.training import train
 from tests.training.test_run import PowerCut, after, contents, cut_power, outcome
 
@@ -110,3 +113,26 @@ def test_a_run_is_held_to_a_containers_limit(story, small, tmp_path, monkeypatch
     monkeypatch.setattr(cgroups, "_PROC", tmp_path)
     with pytest.raises(MemoryError, match="This run needs"):
         train(story, tmp_path / "run", small)
+
+
+def test_the_disk_must_hold_the_frozen_weights_that_are_saved_too(story, small, tmp_path, monkeypatch):
+    train([story], tmp_path / "base", small | {"steps": 1})
+    free = (tmp_path / "base/model.safetensors").stat().st_size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    settings = TUNING | {"from_model": tmp_path / "base", "lora": 1, "steps": 1}
+    with pytest.raises(OSError, match="checkpoints take at least"):
+        train([story], tmp_path / "run", settings, on_step=lambda _: pytest.fail("it trained"))
+
+
+@pytest.mark.parametrize("release", ["this one", "0.2.0"])
+def test_frozen_weights_are_not_drawn_again(story, small, tmp_path, monkeypatch, release):
+    settings = small | {"freeze": ["router"]}
+    whole, run = train([story], tmp_path / "whole", settings), halt(story, tmp_path / "run", settings)
+    if release == "0.2.0":
+        tensors, metadata = read_safetensors(run / "checkpoint.safetensors")
+        trained = {name: tensor.read() for name, tensor in tensors.items() if ".router." not in name}
+        position = json.dumps(json.loads(metadata["position"]) | {"run_id": None})
+        del tensors
+        save_file(trained, run / "checkpoint.safetensors", {"position": position})
+    monkeypatch.setattr(torch, "manual_seed", lambda seed: None)  # as a release that initialises otherwise
+    assert train([], run, resume=True).valid_loss == whole.valid_loss

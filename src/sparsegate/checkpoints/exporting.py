@@ -90,6 +90,7 @@ def to_transformers(
     start = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", "")) if tokenizer else None
     stated = {"bos_token_id": start, "eos_token_id": ends or None, "pad_token_id": None} | stated
     stated |= dict.fromkeys(stated.keys() & {"dtype", "torch_dtype"} or {"dtype"}, str(dtype).removeprefix("torch."))
+    stated.pop("auto_map", None)  # it names code that is not written, and that the decoder did not follow
     family = family_of(stated)
     plain = family.export_weights(_plain_weights(weights, config), config)
     return LazyCheckpoint(stated, _their_tensors(plain, config, family, dtype), tokenizer)

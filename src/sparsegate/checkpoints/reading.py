@@ -13,7 +13,7 @@ from sparsegate.checkpoints.source import Source
 from sparsegate.models import Decoder, DecoderConfig, Tokenizer
 from sparsegate.models.storage import CONFIG_FILE, read_description
 from sparsegate.models.tensors import LazyTensor, TensorSpec
-from sparsegate.models.tokenizer_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
+from sparsegate.models.tokenizer_files import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TokenizerFiles, foreign_class
 from sparsegate.models.weights import check_weights, without_weights
 
 
@@ -36,6 +36,8 @@ class Checkpoint:
             )
             if (source.folder / TOKENIZER_CONFIG_FILE).exists() and not (source.folder / TOKENIZER_FILE).exists():
                 raise UnsupportedError(f"its tokenizer has no {TOKENIZER_FILE}")
+            if name := foreign_class(TokenizerFiles.read(source.folder), source.config):
+                raise UnsupportedError(f"its tokenizer is a {name:.60}, which may split text in its own way")
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -43,7 +43,7 @@ class CausalLM(nn.Module):
         super().__init__()
         self.model: Any = model
         self.tokenizer: Tokenizer | None = tokenizer
-        self._origin = origin
+        self._origin, self._left_its_base = origin, False
         self.has_experts = any(map(introspection.is_experts, model.modules()))
         use_backend(model)
         use_fast_linears(model)
@@ -119,6 +119,7 @@ class CausalLM(nn.Module):
             if self.lora_rank is not None:
                 self.model = merged(self.model)
             self.model.requires_grad_(True)
+            self._left_its_base = True
             # Saving needs these, and must not be the first to find that they fail.
             self._check_savable()
             _ = self._origin and (self._origin.unloaded, self._origin.code)
@@ -130,6 +131,11 @@ class CausalLM(nn.Module):
             raise ValueError(
                 f"The model has an adapter of rank {self.lora_rank}, not {lora}; "
                 f"go on with rank {self.lora_rank}, or start from its base model."
+            )
+        elif self._left_its_base:
+            raise ValueError(
+                "The model was prepared to train in full, so a new adapter would name a base that it no longer is; "
+                "save it, and load that folder first."
             )
         elif self.has_experts:
             self.model = add_lora(self.model, lora)
@@ -160,7 +166,15 @@ class CausalLM(nn.Module):
                 (tokenizer if is_as_loaded else replace(tokenizer, sampling=sampling)).save(scratch)
 
     def _check_savable(self) -> None:
-        if isinstance(self.model, PeftModel) or getattr(self.model, "is_quantized", False):
+        if isinstance(self.model, PeftModel):
+            held, active = list(self.model.peft_config), self.model.active_adapters
+            if not held == active == ["default"]:
+                raise ValueError(
+                    f"The model has the adapters {held}, of which {active} are on, but a folder loads only one named "
+                    "'default'; store them with model.model.save_pretrained."
+                )
+            return
+        if getattr(self.model, "is_quantized", False):
             return
         if is_quantized(self.model):
             self.model.save_pretrained()  # which refuses, and says why

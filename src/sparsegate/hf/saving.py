@@ -18,10 +18,7 @@ from sparsegate.checkpoints.adapters import KEY_PREFIX
 from sparsegate.checkpoints.source import ADAPTER_WEIGHTS_FILE
 from sparsegate.hf.meta_model import MetaModel, config_of, on_meta_device
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
-from sparsegate.models.storage import (
-    ADAPTER_FILE,
-    read_json,
-)
+from sparsegate.models.storage import ADAPTER_FILE, read_json
 from sparsegate.models.tensors import LazyTensor
 from sparsegate.models.tokenizer_files import GENERATION_FILE
 
@@ -121,7 +118,15 @@ def write_adapter(model: PeftModel, origin: Origin | None, folder: Path) -> None
     options = read_json(folder / ADAPTER_FILE)
     if any(renamed(name) != name for name in model.targeted_module_names):  # a pattern might now match others, or none
         options["target_modules"] = [renamed(name) for name in model.targeted_module_names]
+    if whole := _class_beyond_text(config_of(origin.stated)):  # AutoPeftModelForCausalLM reads it if there is no task
+        options |= {"task_type": None, "auto_mapping": {"base_model_class": whole, "parent_library": "transformers"}}
     LazyCheckpoint(options, tensors, None, ADAPTER_FILE, ADAPTER_WEIGHTS_FILE).write(folder)
+
+
+def _class_beyond_text(config: Any) -> str | None:
+    """The name of a multimodal model's class, if `AutoModelForCausalLM` builds only a part of that."""
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return whole.__name__ if whole not in (None, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]) else None
 
 
 def _text_parts(model: Any) -> list[str]:

@@ -140,6 +140,11 @@ def _split_as_llama(backend: tokenizers.Tokenizer, config: Config) -> None:
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if spaced else steps)
 
 
+def _split_as_code_llama(backend: tokenizers.Tokenizer, config: Config) -> None:
+    _split_as_llama(backend, {**config, "legacy": False})
+    backend.model.unk_token = "<unk>"
+
+
 @dataclass(frozen=True)
 class _Class:
     split: Callable[[tokenizers.Tokenizer, Config], None] = lambda backend, config: None
@@ -147,11 +152,14 @@ class _Class:
 
 
 _ENDS = {"unk_token": END_OF_TEXT, "eos_token": END_OF_TEXT}
+_LLAMA_ENDS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+_INFILLING = {"prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>", "eot_token": "▁<EOT>"}
 _CLASSES = {
     "GPT2Tokenizer": _Class(_split_as_gpt2, _ENDS | {"bos_token": END_OF_TEXT}),
     "GPTNeoXTokenizer": _Class(_split_as_neox, _ENDS | {"bos_token": END_OF_TEXT, "pad_token": "<|padding|>"}),
     "Qwen2Tokenizer": _Class(_split_as_qwen2, _ENDS | {"pad_token": END_OF_TEXT}),
-    "LlamaTokenizer": _Class(_split_as_llama, {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}),
+    "LlamaTokenizer": _Class(_split_as_llama, _LLAMA_ENDS),
+    "CodeLlamaTokenizer": _Class(_split_as_code_llama, _LLAMA_ENDS | _INFILLING),
 }
 # By model_type: the class that transformers takes whatever a checkpoint states, and where it states none.
 _IMPOSED = dict.fromkeys(("mistral", "mixtral", "granite", "granitemoe"), GENERIC_CLASS) | {"qwen2": "Qwen2Tokenizer"}
@@ -160,11 +168,20 @@ _USUAL = dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer") | 
 
 def class_name(files: TokenizerFiles, model_config: Config) -> str:
     """Name the class that `AutoTokenizer` takes, or the generic one if it reads tokenizer.json as it stands."""
+    return name if (name := _named_class(files, model_config)) in _CLASSES else GENERIC_CLASS
+
+
+def foreign_class(files: TokenizerFiles, model_config: Config) -> str | None:
+    """The class that `AutoTokenizer` takes, if only transformers can build it. Remote code is never run."""
+    name, is_remote = _named_class(files, model_config), "auto_map" in files.json(TOKENIZER_CONFIG_FILE)
+    return None if is_remote or name in (*_CLASSES, "PreTrainedTokenizer", "TokenizersBackend") else name
+
+
+def _named_class(files: TokenizerFiles, model_config: Config) -> str:
     model_type = str(model_config.get("model_type"))
     kept = None if "model_type" in model_config else files.json(CLASS_FILE).get("tokenizer_class")
     stated = files.json(TOKENIZER_CONFIG_FILE).get("tokenizer_class") or model_config.get("tokenizer_class")
-    name = str(kept or _IMPOSED.get(model_type) or stated or _USUAL.get(model_type)).removesuffix("Fast")
-    return name if name in _CLASSES else GENERIC_CLASS
+    return str(kept or _IMPOSED.get(model_type) or stated or _USUAL.get(model_type, GENERIC_CLASS)).removesuffix("Fast")
 
 
 def build_backend(files: TokenizerFiles, name: str) -> tuple[tokenizers.Tokenizer, dict[str, str]]:

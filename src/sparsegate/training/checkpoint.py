@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from sparsegate.layers.shards import is_sharded, local, own_part
-from sparsegate.models.storage import reading, staged
+from sparsegate.models.storage import WEIGHTS_FILE, reading, staged
 from sparsegate.models.tensors import LazyTensor, read_safetensors, write_safetensors
 from sparsegate.parallel import load_shards, save_shards
 from sparsegate.parallel.world import World
@@ -50,9 +50,11 @@ class _Shards(BaseModel):
     digests: dict[str, str] = {}
 
 
-def save_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: TrainState) -> None:
-    """Every rank calls this, with the same folder."""
-    world, tensors = World(), _changing(model)
+def save_checkpoint(
+    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: TrainState, *, with_frozen: bool = False
+) -> None:
+    """Every rank calls this, with the same folder. `with_frozen` is for frozen weights that no base holds."""
+    world, tensors = World(), _kept(model, with_frozen)
     for index, weight in enumerate(_trained(model)):
         tensors |= {f"optimizer/{index}/{key}": each for key, each in optimizer.state.get(weight, {}).items()}
     for states in world.gather(_generators(model, world.rank)):
@@ -103,13 +105,17 @@ def check_checkpoint(folder: Path, run_id: str | None) -> None:
     check_log(folder, state.metrics_bytes, state.metrics_digest)
 
 
-def load_checkpoint(folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> TrainState:
+def load_checkpoint(
+    folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer, *, with_frozen: bool = False
+) -> TrainState:
     """Restore the model, the optimiser and the random generators. A rank reads only its own part of each tensor."""
     file = folder / CHECKPOINT_FILE
     whole, metadata = _mapped(file)
     state, shards = _described(file, metadata)
+    if with_frozen and state.run_id is None:  # releases up to 0.2.0 stored them only in the model
+        whole = {f"model/{name}": tensor for name, tensor in _mapped(folder / WEIGHTS_FILE)[0].items()} | whole
 
-    targets, trained = _changing(model), dict(enumerate(_trained(model)))
+    targets, trained = _kept(model, with_frozen), dict(enumerate(_trained(model)))
     for name in (name for name in (*whole, *shards.names) if name.startswith("optimizer/")):
         _, index, key = name.split("/")
         if (weight := trained.get(int(index))) is None:
@@ -182,10 +188,10 @@ def _trained(model: nn.Module) -> list[Tensor]:
     return sorted((weight for weight in model.parameters() if weight.requires_grad), key=lambda each: each.ndim <= 1)
 
 
-def _changing(model: nn.Module) -> dict[str, Tensor]:
-    """Return what training can change: the trained parameters, and buffers such as routing biases."""
+def _kept(model: nn.Module, with_frozen: bool) -> dict[str, Tensor]:
+    """What a checkpoint holds of a model: the trained parameters, and buffers such as routing biases."""
     stored = model.state_dict().keys()
-    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    parameters = {name: each for name, each in model.named_parameters() if each.requires_grad or with_frozen}
     buffers = {name: buffer for name, buffer in model.named_buffers() if name in stored}
     return {f"model/{name}": tensor for name, tensor in (parameters | buffers).items()}
 

@@ -47,8 +47,9 @@ class Loop:
         self._folder, self._settings, self._corpus, self._step = folder, settings, corpus, step
         self._module, self._world, self._rows = module_of(step.model), world, settings.rows_on_a_rank(world.size)
         self._state, self._format = TrainState(), format_of_run(settings)
+        self._with_frozen = bool(settings.freeze) and settings.from_model is None
         if (folder / CHECKPOINT_FILE).exists():
-            self._state = load_checkpoint(folder, self._module, step.optimizer)
+            self._state = load_checkpoint(folder, self._module, step.optimizer, with_frozen=self._with_frozen)
             # A run ends on a validation, which the step that Ctrl-C saved may not have logged.
             if settings.steps < self._state.step + (self._state.valid_step < self._state.step):
                 raise ValueError(
@@ -85,7 +86,9 @@ class Loop:
                     if "valid_loss" not in record:
                         self._validate()  # no checkpoint may replace a good one unchecked
                     state.metrics_bytes, state.metrics_digest = world.on_main(lambda: self._metrics.sync())
-                    save_checkpoint(self._folder, self._module, self._step.optimizer, state)
+                    save_checkpoint(
+                        self._folder, self._module, self._step.optimizer, state, with_frozen=self._with_frozen
+                    )
                     self._saved_step = number
                     self._save_model()
                 if stopping:

@@ -55,10 +55,13 @@ def replace_model(model: LanguageModel, folder: Path, stored_as: Format = own_fo
 
 
 def check_disk_space(folder: Path, model: LanguageModel, settings: Settings) -> None:
-    """Refuse a run whose checkpoints the disk cannot hold. A new one is written before the last is removed."""
-    trained = sum(weight.numel() * weight.itemsize for weight in model.parameters() if weight.requires_grad)
+    """Refuse a run whose files the disk cannot hold. Each new one is written before the last is removed."""
+    trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    is_adapter = settings.lora and format_of_run(settings) is not own_format
+    stored = trained if is_adapter else sum(TensorSpec.of(weight).nbytes for weight in model.parameters())
+    checkpoint = 2 * trained + (trained if settings.from_model else stored)  # with AdamW's two moments
     saves_twice = any(map(settings.is_checkpoint, range(1, settings.steps)))
-    needed = 3 * trained * (2 if saves_twice else 1) + trained  # a checkpoint has AdamW's two moments too
+    needed = checkpoint + stored + (max(checkpoint, stored) if saves_twice else 0)
     free = shutil.disk_usage(folder).free + sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
     if needed > free:
         raise OSError(
