@@ -1,13 +1,11 @@
 """One way in for every model: ours, and those of transformers."""
 
-import json
 import logging
 from os import PathLike, fspath
 
 import torch
 
-from sparsegate.checkpoints import Checkpoint, Source, UnsupportedError
-from sparsegate.checkpoints.adapters import AdaptedCheckpoint
+from sparsegate.checkpoints import Source, UnsupportedError, open_checkpoint
 from sparsegate.checkpoints.precision import Precision, float_dtype
 from sparsegate.models import LanguageModel
 from sparsegate.models.running import choose_device
@@ -38,22 +36,9 @@ def load(
     source = Source(name)
     if source.is_ours or not prefer_transformers:
         try:
-            return (AdaptedCheckpoint if source.is_adapter else Checkpoint)(source).load(precision)
+            return open_checkpoint(source).load(precision)
         except UnsupportedError as error:
             log.info("%s runs in transformers, because %s.", name, error)
-    return _load_in_transformers(name, precision)
-
-
-def _load_in_transformers(name: str, precision: Precision) -> LanguageModel:
     from sparsegate import hf  # without the extra, this says what to install
 
-    try:
-        model = hf.load(name, precision.dtype, precision.quantize)
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"A JSON file of {name} is cut short or damaged ({error}); copy it again.") from error
-    except (ValueError, OSError, ImportError, MemoryError):
-        raise
-    except Exception as error:  # a config that transformers does not check fails with any type, deep in a model
-        reason = " ".join(str(error).split())
-        raise ValueError(f"transformers cannot load {name}: {reason}; check its files, or copy them again.") from error
-    return model.to(precision.device).eval()
+    return hf.load(name, precision.dtype, precision.quantize).to(precision.device).eval()

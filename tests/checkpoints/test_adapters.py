@@ -123,3 +123,11 @@ def test_an_adapter_with_a_tokenizer_of_its_own_still_stops_where_its_base_does(
     assert own.render_chat([{"role": "user", "content": ""}]) == "its own"
     assert 7 in own.end_ids
     assert own.sampling["top_k"] == 5
+
+
+def test_export_merges_an_adapter_and_quantize_stores_it(tmp_path):
+    wanted = adapted(tmp_path, **EXPERTS)(IDS).logits
+    merged = AutoModelForCausalLM.from_pretrained(sg.export(tmp_path / "adapter", tmp_path / "merged"))
+    assert distance(merged(IDS).logits, wanted) < 1e-5
+    stored = sg.load(sg.quantize(tmp_path / "adapter", tmp_path / "int8"))
+    assert torch.equal(stored(IDS), sg.load(tmp_path / "adapter", quantize="int8")(IDS))

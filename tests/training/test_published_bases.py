@@ -16,7 +16,7 @@ from sparsegate.training.checkpoint import began_in_transformers
 from sparsegate.training.metrics import read_records
 from sparsegate.training.saving import format_of_run, replace_model
 from sparsegate.training.setup import pretrained_model
-from tests.checkpoints.samples import FAMILIES, IDS, distance
+from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config
 from tests.checkpoints.test_adapters import ATTENTION, EXPERTS, adapted
 
 pytestmark = [pytest.mark.usefixtures("no_plots"), pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -99,3 +99,23 @@ def test_adapters_that_the_decoder_lacks_train_in_transformers(story, tmp_path, 
     adapted(tmp_path, family, **options)
     train(story, tmp_path / "run", TUNING | {"from_model": tmp_path / start, "lora": 3})
     assert began_in_transformers(tmp_path / "run")
+
+
+@pytest.mark.parametrize("option", ["attention_dropout", "router_jitter_noise"])
+def test_noise_that_a_base_asks_for_in_training_is_applied(story, tmp_path, option):
+    adapted(tmp_path, **ATTENTION)
+    settings = TUNING | {"from_model": tmp_path / "base", "steps": 1}
+    train(story, tmp_path / "plain", settings)
+    edit_config(tmp_path / "base", **{option: 0.5})
+    train(story, tmp_path / "noisy", settings)
+    (plain,), (noisy,) = read_records(tmp_path / "plain"), read_records(tmp_path / "noisy")
+    assert noisy["initial_valid_loss"] == pytest.approx(plain["initial_valid_loss"], rel=1e-5)
+    assert noisy["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-3)
+
+
+def test_only_the_experts_are_quantised_if_that_is_asked(tmp_path):
+    adapted(tmp_path, **ATTENTION)
+    source, asked = str(tmp_path / "base"), {"lora": 2, "quantize": "int8", "quantize_experts_only": True}
+    settings = Settings.of(TUNING | asked | {"from_model": source})
+    model = pretrained_model(Source(source), settings, World(), fit_context=False, in_transformers=False)[0].model
+    assert {weight.ndim for weight in model.parameters() if sg.functional.is_quantized(weight)} == {3}

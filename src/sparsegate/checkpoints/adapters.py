@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,17 +15,16 @@ from sparsegate.checkpoints.families import Family, UnsupportedError, family_of
 from sparsegate.checkpoints.precision import Precision
 from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.source import ADAPTER_WEIGHTS_FILE, Source
-from sparsegate.models import Decoder, DecoderConfig, Tokenizer
+from sparsegate.layers.experts import LORA_SCALE
+from sparsegate.models import DecoderConfig, Tokenizer
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.storage import ADAPTER_FILE
 from sparsegate.models.tensors import LazyTensor
-from sparsegate.models.tokenizer_files import GENERATION_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
-from sparsegate.models.weights import without_weights
+from sparsegate.models.tokenizer_files import GENERATION_FILE
 
 KEY_PREFIX = "base_model.model."
 """What PEFT puts before the name of a module of the base."""
 
-_SCALE = 2  # alpha / rank, of `LoraExperts`
 _EXPERTS = (".experts.up", ".experts.down")
 # The decoder honours these options, or they change no logit. Any other must be off, or have one of its `_PLAIN` values.
 _HONOURED = (
@@ -43,6 +43,15 @@ class _Update(NamedTuple):
     a: Tensor  # [E, rank, in]
     b: Tensor  # [E, out, rank]
     scale: float
+
+
+def _updated(weight: LazyTensor, updates: list[_Update]) -> Iterator[Tensor]:
+    total = weight.read()
+    for _, first_row, a, b, scale in updates:
+        experts = total.flatten(0, -2)[first_row:].split(b.shape[1])
+        for rows, first, second in zip(experts, a, b, strict=False):
+            rows.add_(second @ first, alpha=scale)  # which rounds once
+    yield total
 
 
 class Adapter:
@@ -78,35 +87,44 @@ class Adapter:
         return {name: tensor.read() for name, tensor in self._source.tensors().items()}
 
 
-class AdaptedCheckpoint:
-    """An adapter and its base, as one decoder. As with `Checkpoint`, any step may raise `UnsupportedError`.
+def open_checkpoint(source: Source, *, trainable: bool = False) -> Checkpoint:
+    """Any stored model, or adapter, that our decoder holds. A `trainable` adapter is to go on training."""
+    return _AdaptedCheckpoint(source, trainable) if source.is_adapter else Checkpoint(source)
+
+
+class _AdaptedCheckpoint(Checkpoint):
+    """A base with its adapter.
 
     The adapter is added into the weights, and then costs no time. Its factors stay beside experts that are quantised,
     where the sum would round differently than in training, and if it is `trainable`.
     """
 
-    def __init__(self, source: Source, *, trainable: bool = False) -> None:
+    def __init__(self, source: Source, trainable: bool) -> None:
         self._adapter, self._trainable = Adapter(source), trainable
         for name, value in source.config.items():
             if value and name not in _HONOURED and value not in _PLAIN.get(name, ()):
                 raise UnsupportedError(f"it has {name}={value!r:.60}, which needs PEFT")
-        self._base = Checkpoint(self._adapter.base)
-        self.config = self._base.config
-        if type(family_of(self._adapter.base.config)).import_weights is not Family.import_weights:
+        super().__init__(self._adapter.base)
+        if type(family_of(self.source.config)).import_weights is not Family.import_weights:
             raise UnsupportedError("the decoder rearranges the weights of its base's family")
+        self._check_tokenizer(source.folder)
 
-    def load(self, precision: Precision, *, map_experts: bool = False) -> Decoder:
-        with without_weights():
-            shapes = {name: tuple(weight.shape) for name, weight in Decoder(self.config).state_dict().items()}
-        updates, tokenizer = list(self._updates(shapes)), self._tokenizer()
-        factors = self._factors(updates, shapes) if self._trainable or precision.quantize else {}
-        base = self._base.load(precision, map_experts=map_experts)
-        weights = base.state_dict() | {name: factor.to(precision.device) for name, factor in factors.items()}
-        for name, first_row, a, b, scale in [] if factors else updates:
-            experts = weights[name].flatten(0, -2)[first_row:].split(b.shape[1])
-            for rows, first, second in zip(experts, a.to(precision.device), b.to(precision.device), strict=False):
-                rows.add_(second @ first, alpha=scale)  # which rounds once
-        return Decoder.of_weights(base.config, weights, tokenizer, self._adapter.name)
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """The adapter's own, if it has one. Its end tokens and sampling are the base's, unless it states them."""
+        own, base = self._read_tokenizer(self._adapter.folder), self._read_tokenizer(self.source.folder)
+        if not (own and base) or (self._adapter.folder / GENERATION_FILE).exists():
+            return own or base
+        return replace(own, sampling=base.sampling).with_end_ids(base.end_ids)
+
+    def weights(self, precision: Precision | None = None) -> dict[str, LazyTensor]:
+        updates = list(self._updates(shapes := self._shapes()))
+        if self._trainable or (precision and precision.quantize):
+            return self._factors(updates, shapes) | super().weights(precision)
+        weights = super().weights(precision)
+        for name, own in groupby(updates, lambda update: update.weight):
+            weights[name] = LazyTensor(weights[name].spec, partial(_updated, weights[name], list(own)))
+        return weights
 
     def _updates(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[_Update]:
         options, left = self._adapter.options, dict(self._adapter.tensors)
@@ -135,30 +153,16 @@ class AdaptedCheckpoint:
         ends = [*parameters, *(f"{each}.weight" for each in ([] if isinstance(modules, str) else modules))]
         return any(f".{part}".endswith(f".{end}") for end in ends)
 
-    def _factors(self, updates: list[_Update], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    def _factors(self, updates: list[_Update], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, LazyTensor]:
         """The adapter as the weights of `LoraExperts`."""
         whole_stacks = {name: (shape[0], self._adapter.options.get("r")) for name, shape in shapes.items()}
         wanted = [(name, stack) for name, stack in whole_stacks.items() if name.endswith(_EXPERTS)]
         if [(each.weight, each.a.shape[:2]) for each in updates] != wanted:
             raise UnsupportedError("the decoder keeps an adapter apart from its base only on all experts, at one rank")
-        if self._trainable and any(each.scale != _SCALE for each in updates):
-            raise UnsupportedError(f"the decoder trains only adapters whose alpha is {_SCALE} times their rank")
-        firsts = {f"{each.weight}_a": each.a * (each.scale / _SCALE) for each in updates}
-        return firsts | {f"{each.weight}_b": each.b.contiguous() for each in updates}
-
-    def _tokenizer(self) -> Tokenizer | None:
-        """The adapter's own, if it has one. Its end tokens and sampling are the base's, unless it states them."""
-        folder, base = self._adapter.folder, self._base.tokenizer
-        if not (folder / TOKENIZER_FILE).exists():
-            if (folder / TOKENIZER_CONFIG_FILE).exists():
-                raise UnsupportedError(f"its tokenizer has no {TOKENIZER_FILE}")
-            return base
-        own = Tokenizer.load(folder, model_config=self._base.source.config)
-        if own.vocab_size > self.config.vocab_size:
-            raise UnsupportedError("its tokenizer has more tokens than its base's embedding")
-        if base is None or (folder / GENERATION_FILE).exists():
-            return own
-        return replace(own, sampling=base.sampling).with_end_ids(base.end_ids)
+        if self._trainable and any(each.scale != LORA_SCALE for each in updates):
+            raise UnsupportedError(f"the decoder trains only adapters whose alpha is {LORA_SCALE} times their rank")
+        firsts = {f"{each.weight}_a": LazyTensor.of(each.a * (each.scale / LORA_SCALE)) for each in updates}
+        return firsts | {f"{each.weight}_b": LazyTensor.of(each.b.contiguous()) for each in updates}
 
 
 def to_peft(
@@ -182,7 +186,7 @@ def to_peft(
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,
         "r": rank,
-        "lora_alpha": _SCALE * rank,
+        "lora_alpha": LORA_SCALE * rank,
         "target_modules": [],
         "target_parameters": sorted(targets),
     }

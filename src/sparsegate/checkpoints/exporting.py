@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from sparsegate import functional
+from sparsegate.checkpoints.adapters import open_checkpoint
 from sparsegate.checkpoints.families import FAMILIES, Family, SparseFamily, UnsupportedError, family_of
 from sparsegate.checkpoints.families.base import Weights, settings_of
-from sparsegate.checkpoints.precision import float_dtype
-from sparsegate.checkpoints.reading import Checkpoint
+from sparsegate.checkpoints.precision import Precision, float_dtype, with_dtype
 from sparsegate.checkpoints.source import Source
 from sparsegate.layers import Balancing
 from sparsegate.layers.experts import FACTORS, with_update
@@ -58,7 +58,7 @@ def export(
     """Write a model as a checkpoint that transformers loads with the same logits, or say why no family can hold it.
 
     Args:
-        model: a decoder, or its folder or hub id.
+        model: a decoder, or its folder or hub id. An adapter is merged into its base.
         out: a new or empty folder.
         dtype: by default the model's, or float32 for a quantised one.
     """
@@ -68,8 +68,9 @@ def export(
             result = to_transformers(model.config, model.lazy_weights(), model.tokenizer, asked)
         else:
             try:
-                checkpoint = Checkpoint(Source(fspath(model)))
-                weights = checkpoint.weights()
+                checkpoint = open_checkpoint(source := Source(fspath(model)))
+                # An adapter's sum is rounded to the dtype of the weights that it is added into.
+                weights = checkpoint.weights(Precision(torch.float32) if source.is_adapter and asked else None)
                 result = to_transformers(checkpoint.config, weights, checkpoint.tokenizer, asked)
             except UnsupportedError as error:
                 raise ValueError(f"{model} needs no export: it is for transformers already, and {error}.") from None
@@ -89,11 +90,10 @@ def to_transformers(
     ends = list(tokenizer.end_ids) if tokenizer else []
     start = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", "")) if tokenizer else None
     stated = {"bos_token_id": start, "eos_token_id": ends or None, "pad_token_id": None} | stated
-    stated |= dict.fromkeys(stated.keys() & {"dtype", "torch_dtype"} or {"dtype"}, str(dtype).removeprefix("torch."))
     stated.pop("auto_map", None)  # it names code that is not written, and that the decoder did not follow
     family = family_of(stated)
     plain = family.export_weights(_plain_weights(weights, config), config)
-    return LazyCheckpoint(stated, _their_tensors(plain, config, family, dtype), tokenizer)
+    return LazyCheckpoint(with_dtype(stated, dtype), _their_tensors(plain, config, family, dtype), tokenizer)
 
 
 def choose_family(config: DecoderConfig) -> dict[str, Any]:

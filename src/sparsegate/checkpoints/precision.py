@@ -57,6 +57,15 @@ def stated_dtype(stated: Mapping[str, Any]) -> torch.dtype:
     return torch.float32 if stated.get("dtype", stated.get("torch_dtype")) == "float32" else torch.bfloat16
 
 
+def with_dtype(stated: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """A config.json for the same model with plain weights of `dtype`, which it states under the keys that it had."""
+    config = {key: value for key, value in stated.items() if key != "quantization_config"}
+    config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["dtype"], str(dtype).removeprefix("torch."))
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = with_dtype(config["text_config"], dtype)
+    return config
+
+
 @dataclass(frozen=True)
 class Precision:
     """How a model is to be held. With neither `dtype` nor `quantize`, its matrices stay as they are stored."""

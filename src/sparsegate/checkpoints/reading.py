@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial, reduce
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -34,17 +35,11 @@ class Checkpoint:
             self.config = self.family.read_config(source.config).model_copy(
                 update={"transformers_config": source.config}
             )
-            if (source.folder / TOKENIZER_CONFIG_FILE).exists() and not (source.folder / TOKENIZER_FILE).exists():
-                raise UnsupportedError(f"its tokenizer has no {TOKENIZER_FILE}")
-            if name := foreign_class(TokenizerFiles.read(source.folder), source.config):
-                raise UnsupportedError(f"its tokenizer is a {name:.60}, which may split text in its own way")
+            self._check_tokenizer(source.folder)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        tokenizer = Tokenizer.load(self.source.folder) if (self.source.folder / TOKENIZER_FILE).exists() else None
-        if not self.source.is_ours and tokenizer and tokenizer.vocab_size > self.config.vocab_size:
-            raise UnsupportedError("its tokenizer has more tokens than its embedding")
-        return tokenizer
+        return self._read_tokenizer(self.source.folder)
 
     def weights(self, precision: Precision | None = None) -> dict[str, LazyTensor]:
         """The decoder's weights. Call this before reading `config`, which the stored tensors may correct."""
@@ -82,6 +77,20 @@ class Checkpoint:
             tensors = dict(zip(plain, pool.map(read, plain), strict=True))
         tensors |= {name: read(name) for name in weights if name not in tensors}
         return Decoder.of_weights(self.config, tensors, tokenizer, self.name)
+
+    def _check_tokenizer(self, folder: Path) -> None:
+        if (folder / TOKENIZER_CONFIG_FILE).exists() and not (folder / TOKENIZER_FILE).exists():
+            raise UnsupportedError(f"its tokenizer has no {TOKENIZER_FILE}")
+        if name := foreign_class(TokenizerFiles.read(folder), self.source.config):
+            raise UnsupportedError(f"its tokenizer is a {name:.60}, which may split text in its own way")
+
+    def _read_tokenizer(self, folder: Path) -> Tokenizer | None:
+        if not (folder / TOKENIZER_FILE).exists():
+            return None
+        tokenizer = Tokenizer.load(folder, model_config=self.source.config)
+        if not self.source.is_ours and tokenizer.vocab_size > self.config.vocab_size:
+            raise UnsupportedError("its tokenizer has more tokens than its embedding")
+        return tokenizer
 
     def _convert(self, name: str, spec: TensorSpec, piece: Tensor) -> Tensor:
         try:

@@ -40,13 +40,16 @@ _REFUSED = {
 _PACKED = ("bitsandbytes", "gptq", "awq", "hqq", "quanto", "torchao")
 
 
-def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | None = None) -> CausalLM:
+def load(
+    source: str | Path, dtype: torch.dtype | None = None, quantize: str | None = None, *, experts_only: bool = False
+) -> CausalLM:
     """Load a causal language model, or an adapter with the base that it names, in eval mode.
 
     Args:
         source: a folder or a hub id.
         dtype: the default is the checkpoint's.
         quantize: "int8" or "int4", as for our own decoder.
+        experts_only: quantise the routed experts and nothing else.
     """
     # An adapter records its base by this name, and must find it from any directory.
     stored = Source(str(Path(source).resolve() if Path(source).is_dir() else source))
@@ -55,20 +58,25 @@ def load(source: str | Path, dtype: torch.dtype | None = None, quantize: str | N
             _check_options(adapter)
         base = adapter.base if adapter else stored
         keys = list(adapter.tensors) if adapter else []
-        model = _model(base, dtype, quantize, whole=any(".language_model." in key for key in keys))
+        model = _model(base, dtype, quantize, experts_only, whole=any(".language_model." in key for key in keys))
         origin = Origin(base, model, keys)
         if adapter:
             model = apply_adapter(model, adapter)
+        return CausalLM(model.eval(), _tokenizer([stored, base], model), origin)
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are cut short or damaged ({error}); copy them again.") from error
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"A JSON file of {source} is cut short or damaged ({error}); copy it again.") from error
+    except (ValueError, OSError, ImportError, MemoryError) as error:
         if "trust_remote_code" not in str(error):
             raise
         raise ValueError(
             f"{source} needs custom code, which sparsegate never runs; upgrade transformers, or load the model "
             "yourself and wrap it in sparsegate.hf.CausalLM."
         ) from error
-    return CausalLM(model.eval(), _tokenizer([stored, base], model), origin)
+    except Exception as error:  # a config that transformers does not check fails with any type, deep in a model
+        why = " ".join(str(error).split())
+        raise ValueError(f"transformers cannot load {source}: {why}; check its files, or copy them again.") from error
 
 
 @contextmanager
@@ -87,7 +95,7 @@ def _small_files(source: str) -> Iterator[str]:
         yield copied
 
 
-def _model(stored: Source, dtype: torch.dtype | None, quantize: str | None, *, whole: bool) -> Any:
+def _model(stored: Source, dtype: torch.dtype | None, quantize: str | None, experts_only: bool, *, whole: bool) -> Any:
     """With `whole`, a multimodal model keeps its other parts and its names, where transformers would drop them."""
     # Weights that are to be quantised need not be widened first.
     widen_later = quantize is not None and dtype == torch.float32
@@ -100,7 +108,7 @@ def _model(stored: Source, dtype: torch.dtype | None, quantize: str | None, *, w
     auto = multimodal_class(config) if whole else AutoModelForCausalLM
     with on_meta_device():
         meta_model = auto.from_config(copy.deepcopy(config), trust_remote_code=False)
-    formats = choose_formats(meta_model, quantize) if quantize else {}
+    formats = choose_formats(meta_model, quantize, experts_only=experts_only) if quantize else {}
     _check_memory(source, meta_model, config, first, formats if widen_later else {})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Initializing zero-element")  # a Qwen2-MoE without a shared expert

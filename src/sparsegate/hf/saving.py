@@ -15,6 +15,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import KEY_PREFIX
+from sparsegate.checkpoints.precision import with_dtype
 from sparsegate.checkpoints.source import ADAPTER_WEIGHTS_FILE
 from sparsegate.hf.meta_model import MetaModel, config_of, on_meta_device
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
@@ -95,7 +96,7 @@ def write_checkpoint(model: Any, origin: Origin | None, folder: Path) -> None:
         weights = revert_weight_conversion(model, remove_tied_weights_from_state_dict(model.state_dict(), model))
         renamed = origin.renaming(model)
         weights = origin.unloaded | {renamed(name): weight for name, weight in weights.items()}
-        config = _in_dtype(origin.stated, str(model.dtype).removeprefix("torch."))
+        config = with_dtype(origin.stated, model.dtype)
         LazyCheckpoint(config, {name: LazyTensor.of(weight) for name, weight in weights.items()}, None).write(folder)
         for name, content in origin.code.items():
             (folder / name).write_bytes(content)
@@ -134,12 +135,3 @@ def _text_parts(model: Any) -> list[str]:
     names: dict[nn.Module, str] = {module: name for name, module in model.named_modules()}
     embedding, head = names[model.get_input_embeddings()], names[model.get_output_embeddings()]
     return [embedding.rpartition(".")[0] + ".", head + "."]
-
-
-def _in_dtype(stated: dict[str, Any], dtype: str) -> dict[str, Any]:
-    """A config.json for the same model with plain weights of `dtype`, which it states under the keys that it had."""
-    config = {key: value for key, value in stated.items() if key != "quantization_config"}
-    config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["dtype"], dtype)
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _in_dtype(config["text_config"], dtype)
-    return config

@@ -14,7 +14,7 @@ from sparsegate.layers.initialization import initialize_experts
 from sparsegate.layers.shards import local
 
 FACTORS = ("up_a", "up_b", "down_a", "down_b")
-_LORA_SCALE = 2.0  # alpha / rank
+LORA_SCALE = 2  # alpha / rank
 
 
 class Experts(nn.Module):
@@ -74,7 +74,7 @@ class LoraExperts(Experts):
 
     def _updates(self) -> dict[str, Any]:
         up_a, up_b, down_a, down_b = (local(getattr(self, name)) for name in FACTORS)
-        return {"up_lora": (multiply(up_a, _LORA_SCALE), up_b), "down_lora": (multiply(down_a, _LORA_SCALE), down_b)}
+        return {"up_lora": (multiply(up_a, LORA_SCALE), up_b), "down_lora": (multiply(down_a, LORA_SCALE), down_b)}
 
 
 def _store_merged(experts: LoraExperts, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -86,7 +86,7 @@ def _store_merged(experts: LoraExperts, state: dict[str, Any], prefix: str, _: A
 @torch.no_grad()
 def with_update(weight: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """A stack of experts [E, N, D] plus the product of its factors, [E, rank, D] and [E, N, rank]."""
-    return weight.to(first.dtype).baddbmm(second, first, alpha=_LORA_SCALE)
+    return weight.to(first.dtype).baddbmm(second, first, alpha=LORA_SCALE)
 
 
 def _factors(weight: Tensor, rank: int) -> tuple[nn.Parameter, nn.Parameter]:

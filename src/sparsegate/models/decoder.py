@@ -15,7 +15,7 @@ from sparsegate.kernels.paging import PagedState
 from sparsegate.layers import Experts, MoE, MoEConfig
 from sparsegate.layers.shards import is_sharded
 from sparsegate.models.config import DecoderConfig, LayerConfig
-from sparsegate.models.lazy_checkpoint import LazyCheckpoint
+from sparsegate.models.lazy_checkpoint import own_format
 from sparsegate.models.leases import release_leases
 from sparsegate.models.mixer import Mixer, Positions, StateSpec
 from sparsegate.models.norm import RMSNorm
@@ -160,7 +160,7 @@ class Decoder(nn.Module):
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a model folder. It has a config.json only once it is whole."""
-        checkpoint = LazyCheckpoint(self.config.model_dump(mode="json"), self.lazy_weights(), self.tokenizer)
+        checkpoint = own_format(self.config, self.lazy_weights(), self.tokenizer)
         with output_folder(Path(folder)) as out:
             checkpoint.write(out)
 
@@ -181,7 +181,7 @@ class Decoder(nn.Module):
     def of_weights(
         cls, config: DecoderConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer | None, origin: str
     ) -> Self:
-        """Build a model in eval mode around `weights`, with no copy. Integer ones are quantised, and frozen."""
+        """Build a model in eval mode around `weights`, with no copy. Quantised ones are frozen."""
         with without_weights():
             model = cls(config, tokenizer)
         assign_weights(model, weights, origin)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sparsegate.models.config import DecoderConfig
 from sparsegate.models.storage import CONFIG_FILE, WEIGHTS_FILE, staged
 from sparsegate.models.tensors import LazyTensor, OnProgress, write_safetensors
 from sparsegate.models.tokenizer import Tokenizer
@@ -31,3 +32,7 @@ class LazyCheckpoint(NamedTuple):
             if self.tokenizer is not None:
                 self.tokenizer.save(scratch)
             (scratch / self.config_file).write_text(json.dumps(self.config, indent=2) + "\n", encoding="utf-8")
+
+
+def own_format(config: DecoderConfig, weights: Mapping[str, LazyTensor], tokenizer: Tokenizer | None) -> LazyCheckpoint:
+    return LazyCheckpoint(config.model_dump(mode="json"), weights, tokenizer)

@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.exporting import NoFamilyError, to_transformers
 from sparsegate.models import DecoderConfig, Tokenizer
-from sparsegate.models.lazy_checkpoint import LazyCheckpoint
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint, own_format
 from sparsegate.models.tensors import LazyTensor
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def lazy_checkpoint(
             return to_transformers(config, weights, tokenizer)
         except NoFamilyError as error:
             log.warning("The model stays in sparsegate's format: transformers has no place for %s.", error.lacking)
-    return LazyCheckpoint(config.model_dump(mode="json"), weights, tokenizer)
+    return own_format(config, weights, tokenizer)
 
 
 def is_quantized(weights: Mapping[str, LazyTensor]) -> bool:

@@ -13,16 +13,7 @@ from pydantic import BaseModel
 from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import Adapter
 from sparsegate.data import Corpus, Paths, as_paths
-from sparsegate.models.storage import (
-    ADAPTER_FILE,
-    CONFIG_FILE,
-    FORMAT_VERSION,
-    LOCK,
-    output_folder,
-    read_description,
-    visible_names,
-    write_json,
-)
+from sparsegate.models.storage import FORMAT_VERSION, LOCK, output_folder, read_description, visible_names, write_json
 from sparsegate.models.tokenizer_files import TOKENIZER_FILES
 from sparsegate.training.checkpoint import CHECKPOINT_FILE, began_in_transformers, digest_of
 from sparsegate.training.settings import Launch, Settings, overlay
@@ -112,46 +103,42 @@ def continued(folder: Path, asked: RunSpec) -> RunSpec:
 
 def checked_base(source: Source, recorded: Mapping[str, str]) -> dict[str, str]:
     """The digests of the model that a run starts from, which must be those `recorded`, where there are any."""
-    files = {}
-    if source.is_adapter:
-        files = _files("adapter", source.folder, recorded, ADAPTER_FILE, *source.weight_files())
-        source = Adapter(source).base
-    files |= _files("base", source.folder, recorded, CONFIG_FILE, *source.weight_files())
-    digests = {key: digest_of(file) for key, file in files.items()}
-    if key := _first_change(digests, recorded):
+    digests = checked_base(Adapter(source).base, recorded) if source.is_adapter else {}
+    role, names = "adapter" if source.is_adapter else "base", [source.config_file.name, *source.weight_files()]
+    own, changed = _digests(role, source.folder, names, recorded)
+    if changed:
         raise ValueError(
-            f"{files[key]} has changed since the run began; restore the model that it began from, "
+            f"{changed} has changed since the run began; restore the model that it began from, "
             "or start again in another folder."
         )
-    return digests
+    return digests | own
 
 
 def checked_tokens(folder: Path, tokenize: Callable[[], None], recorded: Mapping[str, str]) -> dict[str, str]:
     """As `checked_base`, for the tokenised data and its tokenizer, which are made first if they are not there."""
     is_new = not Corpus.exists(folder)
     tokenize()
-    files = _files("tokens", folder, recorded, *visible_names(folder))
-    digests = {key: digest_of(file) for key, file in files.items()}
-    if (key := _first_change(digests, recorded)) and is_new:
+    digests, changed = _digests("tokens", folder, visible_names(folder), recorded)
+    if changed and is_new:
         shutil.rmtree(folder)
         raise ValueError(
-            f"The data no longer gives the {files[key]} that the run began with; restore the data or that folder, "
+            f"The data no longer gives the {changed} that the run began with; restore the data or that folder, "
             "or train on the new data in another folder, with --from."
         )
-    if key:
+    if changed:
         raise ValueError(
-            f"{files[key]} is cut short, damaged or of another run; restore it, "
+            f"{changed} is cut short, damaged or of another run; restore it, "
             f"or delete {folder} to have the data tokenised again."
         )
     return digests
 
 
-def _files(role: str, folder: Path, recorded: Mapping[str, str], *names: str) -> dict[str, Path]:
-    """The named files, the tokenizer's, and any others that were there when the run began."""
-    earlier = (key.removeprefix(f"{role}/") for key in recorded if key.startswith(f"{role}/"))
+def _digests(
+    role: str, folder: Path, names: list[str], recorded: Mapping[str, str]
+) -> tuple[dict[str, str], Path | None]:
+    """Of the named files, the tokenizer's and any that were there when the run began; and the first that changed."""
+    earlier = {key.removeprefix(f"{role}/"): each for key, each in recorded.items() if key.startswith(f"{role}/")}
     tokenizer = (file.relative_to(folder).as_posix() for pattern in TOKENIZER_FILES for file in folder.glob(pattern))
-    return {f"{role}/{name}": folder / name for name in sorted({*names, *tokenizer, *earlier})}
-
-
-def _first_change(digests: Mapping[str, str], recorded: Mapping[str, str]) -> str | None:
-    return next((key for key, digest in digests.items() if recorded.get(key, digest) != digest), None)
+    found = {name: digest_of(folder / name) for name in sorted({*names, *tokenizer, *earlier})}
+    changed = (folder / name for name, digest in earlier.items() if found[name] != digest)
+    return {f"{role}/{name}": digest for name, digest in found.items()}, next(changed, None)

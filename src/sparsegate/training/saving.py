@@ -14,7 +14,7 @@ from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.adapters import to_peft
 from sparsegate.checkpoints.exporting import to_transformers
 from sparsegate.models import Decoder, DecoderConfig, LanguageModel, Tokenizer
-from sparsegate.models.lazy_checkpoint import LazyCheckpoint
+from sparsegate.models.lazy_checkpoint import LazyCheckpoint, own_format
 from sparsegate.models.memory import gibibytes
 from sparsegate.models.storage import output_folder, staged
 from sparsegate.models.tensors import LazyTensor, TensorSpec
@@ -24,10 +24,6 @@ from sparsegate.training.settings import Settings
 
 Format = Callable[[DecoderConfig, Mapping[str, LazyTensor], Tokenizer | None], LazyCheckpoint]
 """Turns a decoder into the files that it is stored as."""
-
-
-def own_format(config: DecoderConfig, weights: Mapping[str, LazyTensor], tokenizer: Tokenizer | None) -> LazyCheckpoint:
-    return LazyCheckpoint(config.model_dump(mode="json"), weights, tokenizer)
 
 
 def format_of_run(settings: Settings) -> Format:

@@ -8,11 +8,10 @@ import torch
 from torch import nn
 
 from sparsegate import functional
-from sparsegate.checkpoints import Checkpoint, Source, UnsupportedError
-from sparsegate.checkpoints.adapters import AdaptedCheckpoint
+from sparsegate.checkpoints import Checkpoint, Source, UnsupportedError, open_checkpoint
+from sparsegate.checkpoints.families.base import require
 from sparsegate.checkpoints.precision import Precision
 from sparsegate.layers import MoE
-from sparsegate.loading import load
 from sparsegate.models import Decoder, DecoderConfig, LanguageModel, Tokenizer
 from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.running import choose_device, module_of
@@ -135,9 +134,9 @@ def _load(source: Source, settings: Settings, dtype: torch.dtype, in_transformer
     """The model, and over how many ranks its experts are to be spread."""
     if not in_transformers:
         try:
-            base = AdaptedCheckpoint(source, trainable=bool(settings.lora)) if source.is_adapter else Checkpoint(source)
-            if settings.lora and not (base.config.moe or source.is_ours):
-                raise UnsupportedError("it is dense, and the decoder has adapters only on experts")
+            base = open_checkpoint(source, trainable=bool(settings.lora))
+            if not source.is_ours:
+                _check_trains_alike(base, settings)
             expert_ranks = choose_expert_ranks(settings, base.config)
             # A rank widens only its own experts, later, unless an adapter is to be added into them.
             precision = Precision(dtype if source.is_adapter or dtype != torch.float32 else None, settings.quantize)
@@ -145,14 +144,20 @@ def _load(source: Source, settings: Settings, dtype: torch.dtype, in_transformer
         except UnsupportedError as error:
             log.info("%s trains in transformers, because %s.", source.name, error)
     expert_ranks = choose_expert_ranks(settings, None)
-    if not (settings.quantize and settings.quantize_experts_only):
-        model = load(source.name, dtype, settings.quantize, device=settings.device, prefer_transformers=True)
-        return model, expert_ranks
     from sparsegate import hf
 
-    stored = hf.load(source.name, None if dtype == torch.float32 else dtype)  # the experts need not be widened
-    hf.quantize_experts(stored.model, settings.quantize)
-    return stored.float() if dtype == torch.float32 else stored, expert_ranks
+    model = hf.load(source.name, dtype, settings.quantize, experts_only=settings.quantize_experts_only)
+    return model.to(choose_device(settings.device)), expert_ranks
+
+
+def _check_trains_alike(base: Checkpoint, settings: Settings) -> None:
+    """Raise `UnsupportedError` if the decoder would train a published model otherwise than transformers does."""
+    if settings.lora and not base.config.moe:
+        raise UnsupportedError("it is dense, and the decoder has adapters only on experts")
+    if settings.quantize and settings.quantize_experts_only:
+        raise UnsupportedError("the decoder quantises more than its experts")
+    for option in ("attention_dropout", "router_jitter_noise"):
+        require(option, base.source.config.get(option) or 0, 0)
 
 
 def _place(
