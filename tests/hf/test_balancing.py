@@ -109,6 +109,15 @@ def test_a_square_mask_shows_the_padding_too():
     assert balancer.metrics()[0]["tokens"] == REAL
 
 
+def test_a_closed_balancer_keeps_its_metrics():
+    balancer, optimizer = balanced(model := tiny_model())
+    balancer.attach(model(**BATCH).loss).backward()
+    optimizer.step()
+    metrics = balancer.metrics()
+    balancer.close()
+    assert balancer.metrics() == metrics
+
+
 def test_transformers_own_loss_is_off_until_the_balancer_closes():
     model = tiny_model(output_router_logits=True, router_aux_loss_coef=1.0)
     with_theirs = model(**BATCH).loss

@@ -14,6 +14,6 @@ def test_a_missing_package_is_named_with_the_extra_that_brings_it(monkeypatch, n
 
 
 def test_a_transformers_that_is_too_old_is_refused(monkeypatch):
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "5.9.0")
-    with pytest.raises(ImportError, match=r"needs transformers 5\.17 or later, not 5\.9\.0; run: pip install"):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "5.25.0")
+    with pytest.raises(ImportError, match=r"needs transformers 5\.26 or later, not 5\.25\.0; run: pip install"):
         importlib.reload(sparsegate.hf)

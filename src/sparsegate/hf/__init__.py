@@ -10,9 +10,9 @@ if missing := [name for name in ("transformers", "peft") if find_spec(name) is N
         f"Using a transformers model needs {' and '.join(missing)}; run: pip install 'sparsegate[hf]'", name=missing[0]
     )
 # An install without the extra may lie beside any version.
-if TorchVersion(version("transformers")) < "5.17":
+if TorchVersion(version("transformers")) < "5.26":
     raise ImportError(
-        f"Using a transformers model needs transformers 5.17 or later, not {version('transformers')}; "
+        f"Using a transformers model needs transformers 5.26 or later, not {version('transformers')}; "
         "run: pip install 'sparsegate[hf]'"
     )
 

@@ -1,6 +1,5 @@
 """The experts op behind transformers' experts interface."""
 
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -32,7 +31,7 @@ def experts_forward(
     if experts.has_bias:
         up_bias = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
         down_bias = experts.down_proj_bias
-    if getattr(experts, "_is_expert_parallel", True):  # transformers 5.17 does not say
+    if experts._is_expert_parallel:  # the choices of other ranks have ids past this one's experts
         top_k_index = top_k_index.clamp(max=up.shape[0])
     out = functional.experts(
         hidden_states,
@@ -45,14 +44,9 @@ def experts_forward(
         down_bias=down_bias,
         up_lora=up_lora,
         down_lora=down_lora,
-        post=_post_norm(experts) if getattr(experts, "has_post_expert_norm", False) else None,
+        post=experts._apply_post_expert_norm if experts.has_post_expert_norm else None,
     )
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
-
-
-def _post_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor]:
-    """Before transformers 5.26, the norm does not see the experts' ids."""
-    return getattr(experts, "_apply_post_expert_norm", lambda rows, ids: experts.post_expert_norm(rows))
 
 
 def use_backend(model: Any) -> None:

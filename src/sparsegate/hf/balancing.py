@@ -108,11 +108,10 @@ class TrainerBalancer(TrainerCallback):  # type: ignore[misc]
     def __init__(self, trainer: Any, settings: dict[str, Any]) -> None:
         self._trainer, self._settings = trainer, settings
         self._balancer: Balancer | None = None
-        self._metrics: list[dict[str, Any]] = []
 
     def metrics(self) -> list[dict[str, Any]]:
         """`Balancer.metrics` for the latest step."""
-        return self._balancer.metrics() if self._balancer else self._metrics
+        return self._balancer.metrics() if self._balancer else []
 
     def on_train_begin(self, *_: Any, model: nn.Module, optimizer: torch.optim.Optimizer, **__: Any) -> None:
         balancer = self._balancer = Balancer(model, optimizer, **self._settings)
@@ -127,7 +126,5 @@ class TrainerBalancer(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._balancer is not None:
-            self._metrics = self._balancer.metrics()
             self._balancer.close()
-            self._balancer = None
             del self._trainer.accelerator.backward

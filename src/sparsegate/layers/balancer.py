@@ -58,6 +58,7 @@ class Balancer:
                 "pass the model that holds them, or train without one."
             )
         self._step = StepState(group)
+        self._settings = [layer.ledger.settings for layer in self.layers]
         for layer in self.layers:
             layer.ledger.step = self._step
             layer.ledger.forget(torch.tensor(True))
@@ -86,7 +87,7 @@ class Balancer:
             raise ValueError(f"loss has shape {list(loss.shape)}; attach one number, such as loss.mean().")
         if isinstance(scaled_by, int | float) and not 0 <= scaled_by < math.inf:
             raise ValueError(f"scaled_by={scaled_by} is no share of a step; give a factor such as 1 / micro_batches.")
-        if any(layer.ledger.step is not self._step for layer in self.layers):
+        if self._is_closed():
             raise RuntimeError("This Balancer was closed, or replaced by a later one; attach the loss to that one.")
         if not loss.requires_grad:
             return loss
@@ -107,7 +108,7 @@ class Balancer:
         - `logit_rms`: the root mean square of the router's logits.
         - `balance_loss`, `z_loss` and each other configured loss, without its coefficient.
         """
-        return [totals.metrics(layer.ledger.settings) for layer, totals in zip(self.layers, self._last, strict=False)]
+        return list(map(Totals.metrics, self._last, self._settings))
 
     def close(self) -> None:
         """Let go of the optimiser and the layers."""
@@ -116,6 +117,9 @@ class Balancer:
         for layer in self.layers:
             if layer.ledger.step is self._step:
                 layer.ledger.step = None
+
+    def _is_closed(self) -> bool:
+        return any(layer.ledger.step is not self._step for layer in self.layers)
 
     def _begin_backward(self, micro_batch: MicroBatch, scaled_by: float | Tensor, grad: Tensor) -> None:
         scale = (grad * scaled_by).detach().reshape(())
@@ -139,9 +143,7 @@ class Balancer:
 
     @torch.no_grad()
     def _end_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if any(layer.ledger.step is not self._step for layer in self.layers):
-            return
-        if self._stepped not in (None, optimizer):  # another optimiser has ended this batch
+        if self._is_closed() or self._stepped not in (None, optimizer):  # or another optimiser has ended this batch
             return
         self._probe = self._step.scale = None
         ended, self._accumulation, self._stepped = self._accumulation, Accumulation(), optimizer

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegate.layers.config import MoEConfig
-from sparsegate.layers.shards import cuts, is_sharded, local, own_part
+from sparsegate.layers.shards import is_sharded, local, own_part, sharded_dims
 
 
 def initialize(weight: Tensor, config: MoEConfig, generator: torch.Generator | None = None) -> None:
@@ -24,7 +24,7 @@ def initialize_experts(stack: Tensor, config: MoEConfig) -> None:
     """Fill [E, out, in] weights. Each expert has a seed of its own, so it is the same on whichever rank holds it."""
     if stack.is_meta:
         return
-    if [cut.dim for cut in cuts(stack)] not in ([], [0]):
+    if list(sharded_dims(stack).values()) not in ([], [0]):
         initialize(stack, config)
         return
     seeds = torch.randint(1 << 32, (), device="cpu") + torch.arange(len(stack), device="cpu")

@@ -61,7 +61,7 @@ class Ledger:
         Call it in training passes only. Padding need not be masked out of `routing` beforehand.
         """
         settings, experts, mask = self.settings, self.num_experts, tokens.mask
-        picks = _real(routing.before_drops(), mask, experts)
+        picks = _real(routing.expert_ids if routing.picks is None else routing.picks, mask, experts)
         zero = routing.weights.new_zeros((), dtype=torch.float32)
         _check_width("smooth_load", routing.smooth_load, experts)
         _check_width("observed", routing.observed, experts)

@@ -36,7 +36,7 @@ class MoE(nn.Module):
         num_experts: The number of routed experts, E.
         top_k: The experts that a token uses, K. None means all of them.
         router: The name of a built-in router, or a subclass of `Router`.
-        backend: The kernels of the products, as in `functional.experts`.
+        backend: The kernels of the matmuls, as in `functional.experts`.
         **settings: Any other field of `MoEConfig`.
     """
 

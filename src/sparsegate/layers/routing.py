@@ -61,10 +61,6 @@ class Routing(NamedTuple):
         """[T, E] router probabilities."""
         return widen(self.require("logits")).softmax(-1) if self.probs is None else self.probs
 
-    def before_drops(self) -> Tensor:
-        """[T, K] ids as the router chose them."""
-        return self.expert_ids if self.picks is None else self.picks
-
     def require(self, field: str) -> Tensor:
         """An optional field, for a setting that cannot do without it."""
         value = getattr(self, field)

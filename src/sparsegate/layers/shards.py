@@ -1,15 +1,8 @@
 """Tensors of which a rank may hold only a part. DTensor takes half a second to import, so it is not named here."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
-
-
-class Cut(NamedTuple):
-    """A tensor's dimension `dim` is cut over the ranks of its mesh's dimension `mesh_dim`, as `torch.chunk` cuts."""
-
-    dim: int
-    mesh_dim: int
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -21,15 +14,15 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def cuts(tensor: Any) -> list[Cut]:
-    """How a tensor is cut. An ordinary or a replicated one is not."""
+def sharded_dims(tensor: Any) -> dict[int, int]:
+    """Which dimension of a tensor is sharded over each dimension of its mesh. A replicated tensor has none."""
     placements = tensor.placements if is_sharded(tensor) else ()
-    return [Cut(each.dim, mesh_dim) for mesh_dim, each in enumerate(placements) if hasattr(each, "dim")]
+    return {mesh_dim: each.dim for mesh_dim, each in enumerate(placements) if hasattr(each, "dim")}
 
 
 def own_part(whole: Tensor, like: Any) -> Tensor:
-    """The view of `whole` that this rank would hold if it were cut as `like` is."""
-    for dim, mesh_dim in cuts(like):
+    """The view of `whole` that this rank would hold if it were sharded as `like` is."""
+    for mesh_dim, dim in sharded_dims(like).items():
         whole = chunk(whole, dim, like.device_mesh.get_local_rank(mesh_dim), like.device_mesh.size(mesh_dim))
     return whole
 

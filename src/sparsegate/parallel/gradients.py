@@ -1,4 +1,4 @@
-"""The norm of gradients that are cut over ranks in different ways."""
+"""The norm of gradients that are sharded over ranks in different ways."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsegate.functional.losses import widen
-from sparsegate.layers.shards import cuts, is_sharded, local
+from sparsegate.layers.shards import is_sharded, local, sharded_dims
 from sparsegate.torch_internals import foreach_mul_, foreach_norm
 
 
@@ -17,7 +17,7 @@ def by_layout(tensors: Iterable[Any]) -> list[list[Any]]:
     """Sort tensors into lists that are sharded alike. torch's fused and foreach operations take one at a time."""
     kinds = defaultdict(list)
     for tensor in tensors:
-        layout = (tensor.device_mesh, *(cut.mesh_dim for cut in cuts(tensor))) if is_sharded(tensor) else ()
+        layout = (tensor.device_mesh, *sharded_dims(tensor)) if is_sharded(tensor) else ()
         kinds[layout].append(tensor)
     return list(kinds.values())
 
@@ -28,8 +28,8 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     squares = []
     for alike in by_layout(tensors):
         square = _sum_of_squares([local(tensor) for tensor in alike])
-        for cut in cuts(alike[0]):
-            dist.all_reduce(square, group=alike[0].device_mesh.get_group(cut.mesh_dim))
+        for mesh_dim in sharded_dims(alike[0]):
+            dist.all_reduce(square, group=alike[0].device_mesh.get_group(mesh_dim))
         squares.append(square)
     return torch.stack(squares).sum().sqrt() if squares else torch.zeros(())
 

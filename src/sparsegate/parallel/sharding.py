@@ -61,7 +61,7 @@ def shard(
     Args:
         model: Any module. What lies on the meta device is drawn by its `reset_parameters`, a shard at a time.
         mesh: Experts are sharded over its last dimension. If it has two, they are copied over the first.
-        dtype: Cast floating-point weights to this, after they are cut.
+        dtype: Cast floating-point weights to this, after they are sharded.
         fsdp: Shard the other weights too, over all ranks with FSDP2. Each item of a `ModuleList` is a unit.
         **fsdp_options: For `fully_shard`.
     """
@@ -71,11 +71,11 @@ def shard(
     units = {model, *(unit for each in model.modules() if isinstance(each, nn.ModuleList) for unit in each)}
     gathered_dtype = getattr(fsdp_options.get("mp_policy"), "param_dtype", None)
     experts: set[nn.Parameter] = set()
-    cut = WeakIdKeyDictionary()
+    sharded = WeakIdKeyDictionary()
 
     for module in in_order_of_building(model):
         if isinstance(module, MoE) and mesh.shape[-1] > 1:
-            experts |= _cut_experts(module, mesh, cut)
+            experts |= _shard_experts(module, mesh, sharded)
             module.dispatcher = TokenDispatcher(
                 mesh.get_group(mesh.ndim - 1), module.config.num_experts, traffic, gathered_dtype
             )
@@ -133,19 +133,19 @@ def _check(model: nn.Module, mesh: DeviceMesh, fsdp: bool, fsdp_options: dict[st
     check_initializable(model)
 
 
-def _cut_experts(layer: MoE, mesh: DeviceMesh, cut: WeakIdKeyDictionary) -> set[nn.Parameter]:
-    """`cut` remembers what became of each whole stack, so that layers which share one go on sharing it."""
+def _shard_experts(layer: MoE, mesh: DeviceMesh, sharded: WeakIdKeyDictionary) -> set[nn.Parameter]:
+    """`sharded` remembers what became of each whole stack, so that layers which share one go on sharing it."""
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     last = mesh.ndim - 1
     for name, whole in list(layer.experts.named_parameters()):
-        if not (is_sharded(whole) or whole in cut):
+        if not (is_sharded(whole) or whole in sharded):
             view = chunk(whole.detach(), 0, mesh.get_local_rank(last), mesh.size(last))
             device = mesh.device_type
             part = torch.empty_like(view, device=device) if whole.is_meta else view.to(device, copy=True).contiguous()
             spread = DTensor.from_local(part, mesh, [*[Replicate()] * last, Shard(0)])
-            cut[whole] = nn.Parameter(spread, whole.requires_grad)
-        setattr(layer.experts, name, cut.get(whole, whole))
+            sharded[whole] = nn.Parameter(spread, whole.requires_grad)
+        setattr(layer.experts, name, sharded.get(whole, whole))
     return set(layer.experts.parameters())
 
 

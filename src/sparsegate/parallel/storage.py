@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from sparsegate.kernels.quantization import stored
-from sparsegate.layers.shards import chunk, cuts, local
+from sparsegate.layers.shards import chunk, local, sharded_dims
 
 _FILE_BYTES = 1 << 28  # the writer builds each file in memory
 _PIECE_NUMBERS = 1 << 22
@@ -29,7 +29,7 @@ def save_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
 
     ends = accumulate(tensor.nbytes // _ranks_over(tensor) for tensor in tensors.values())
     files = {name: 1 + end // _FILE_BYTES for name, end in zip(tensors, ends, strict=True)}
-    with _plain_faults(f"Could not write in {folder}"):
+    with _as_os_error(f"Could not write in {folder}"):
         save(dict(tensors), storage_writer=HuggingFaceStorageWriter(str(folder), files, save_distributed=True))
 
 
@@ -38,7 +38,7 @@ def load_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
     from torch.distributed.checkpoint.state_dict_loader import load
 
-    with _plain_faults(f"Could not read {folder}"), warnings.catch_warnings():
+    with _as_os_error(f"Could not read {folder}"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         reader = HuggingFaceStorageReader(str(folder))
         # The reader infers a tensor from the parts that it finds, and would leave a missing one unfilled.
@@ -53,10 +53,10 @@ def pieces_for_main(tensor: Any) -> Iterator[Tensor]:
     """Yield consecutive flat pieces of a tensor on rank 0. The others must iterate too, and ignore theirs."""
     part = stored(local(tensor.detach()))
     own = part.flatten()
-    if not cuts(tensor):
+    if not sharded_dims(tensor):
         yield own
         return
-    ((dim, mesh_dim),) = cuts(tensor)
+    ((mesh_dim, dim),) = sharded_dims(tensor).items()
     assert tensor.shape[:dim].numel() == 1, "the parts are not consecutive"
     group = tensor.device_mesh.get_group(mesh_dim)
     shape = (*tensor.shape[: dim + 1], *part.shape[dim + 1 :])
@@ -72,12 +72,12 @@ def pieces_for_main(tensor: Any) -> Iterator[Tensor]:
 
 
 def _ranks_over(tensor: Any) -> int:
-    return max((tensor.device_mesh.size(cut.mesh_dim) for cut in cuts(tensor)), default=1)
+    return max((tensor.device_mesh.size(mesh_dim) for mesh_dim in sharded_dims(tensor)), default=1)
 
 
 @contextmanager
-def _plain_faults(what: str) -> Iterator[None]:
-    """The library wraps every fault, with its traceback, in an exception that is no `Exception`."""
+def _as_os_error(what: str) -> Iterator[None]:
+    """The library wraps every error, with its traceback, in an exception that is no `Exception`."""
     from torch.distributed.checkpoint.api import CheckpointException
 
     try:

@@ -21,7 +21,7 @@ _NO_TIMEOUT = timedelta(days=1)
 # A thread of gloo's needs the GIL to free a finished collective, and aborts the process if Python is exiting by then.
 # destroy_process_group does not wait for it while a mesh holds the group.
 _SETTLING_SECONDS = 0.2
-_FAULTS = (ValueError, OSError, ImportError, MemoryError)
+_SHARED_ERRORS = (ValueError, OSError, ImportError, MemoryError)
 # gloo raises plain RuntimeErrors. They name a file of its transport, unless another pending collective timed out first.
 _LOST_BY_GLOO = re.compile("gloo/transport|Application timeout caused pair closure")
 
@@ -63,7 +63,7 @@ class World:
         Raises:
             ConnectionError: another rank has died, or has not answered for `timeout` seconds.
         """
-        atexit.unregister(_leave)  # after a fault, NCCL would wait there for ranks that are elsewhere
+        atexit.unregister(_leave)  # after an error, NCCL would wait there for ranks that are elsewhere
         try:
             if cls.launched_size() > 1 and not _is_joined():
                 backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
@@ -133,13 +133,13 @@ class World:
     def _share(self, work: Callable[[], Any], *, keep: bool) -> Any:
         try:
             result = work()
-        except _FAULTS as error:
-            kind = next(kind for kind in _FAULTS if isinstance(error, kind))
+        except _SHARED_ERRORS as error:
+            kind = next(kind for kind in _SHARED_ERRORS if isinstance(error, kind))
             self.gather(kind(f"On rank {self.rank}: {error}"))
             raise
         outcomes = self.gather(None if keep else result)
-        if fault := next((each for each in outcomes if isinstance(each, _FAULTS)), None):
-            raise fault
+        if failure := next((each for each in outcomes if isinstance(each, _SHARED_ERRORS)), None):
+            raise failure
         return result if keep else outcomes[0]
 
     def _set_timeout(self, timeout: timedelta | None) -> None:

@@ -31,7 +31,7 @@ class NoisyRouter(LinearRouter):
         return Routing(picks, weights, logits, smooth_load=None if chances is None else _total(chances, tokens.mask))
 
     def _logits_and_noise(self, x: Tensor, weight: Tensor, noise_weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The logits and, in training, the logits of the noise's size: one product, so one gradient for x."""
+        """The logits and, in training, the logits of the noise's size: one matmul, so one gradient for x."""
         if not self.training:
             return project(self, x, weight), None
         logits, noise = project(self, x, torch.cat([weight, noise_weight])).chunk(2, -1)
@@ -117,10 +117,10 @@ class HierarchicalRouter(NoisyRouter):
         rows = x[:, None].expand(-1, groups.shape[1], -1).flatten(0, 1)
         if self.training:
             matrices = torch.cat([matrices, self.noise_weight.view_as(matrices)], 1)
-        products = grouped_linear(rows, groups.flatten(), matrices.to(rows.dtype), self.backend)
+        scores = grouped_linear(rows, groups.flatten(), matrices.to(rows.dtype), self.backend)
         if not self.training:
-            return products, None
-        logits, noise = products.chunk(2, -1)
+            return scores, None
+        logits, noise = scores.chunk(2, -1)
         return logits, noise
 
 
