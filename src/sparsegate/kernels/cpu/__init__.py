@@ -13,6 +13,6 @@ From the bottom up:
     pairs       sorting pairs by expert, and summing them by token
     quantized   rounding activations, and reading quantised rows as floats
     groups      the backend's five steps, on tensors; `memory` recycles their large results
-    attention   over a cache of keys and values; `rowwise`, the rest of a decoder's layer
+    attention   over pages of keys and values; `rowwise`, the rest of a decoder's layer; `sampling`, its last step
     graph       captures launches, and replays them without Python
 """

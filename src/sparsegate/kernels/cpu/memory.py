@@ -14,6 +14,7 @@ from torch import Tensor
 
 from sparsegate.kernels.cpu.runtime import capturing
 
+_CPU = torch.device("cpu")  # quicker than its name
 _SMALLEST, _LARGE = 1 << 20, 1 << 26
 _MOST_IDLE = {False: 512 << 20, True: 4 << 30}
 """For small blocks and for large ones. The system may take back the pages of a large one whenever it runs short."""
@@ -35,14 +36,14 @@ def recycled(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """`empty`, whether or not a graph is being captured."""
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device=_CPU)
     step = 1 << size.bit_length() - 4  # sizes are rounded up by at most an eighth, so that near ones match
     block = _take(-(-size // step) * step)
     lease = np.frombuffer(block, np.uint8, size)
     weakref.finalize(lease, _give_back, block).atexit = False
     storage = torch.from_numpy(lease).untyped_storage()
     # Autograd would not let its user change a view in place.
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, ())
+    return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, ())
 
 
 def _take(size: int) -> mmap.mmap:

@@ -144,7 +144,8 @@ class Kernel:
         self._arguments = typing.get_args(pointer)[0]
         names, kinds = zip(*_words(self._arguments), strict=True)
         self._flatten = attrgetter(*names)
-        self._pointers, self._floats = ([i for i, kind in enumerate(kinds) if kind is it] for it in (Pointer, Float))
+        self._pointers = [place for place, kind in enumerate(kinds) if kind is Pointer]
+        self._layout = struct.Struct("<" + "".join("f4x" if kind is Float else "q" for kind in kinds))
         self._zeros = {name: 0 for name in ("cpu", "next_task", "next_thread") if name in names}
         self._has_workspaces = "workspaces" in names
 
@@ -161,8 +162,9 @@ class Kernel:
         """Run the kernel, with the GIL released, or add it to the graph that this thread is capturing."""
         if self._has_workspaces:
             arguments["workspaces"] = workspace.reserve(threads)
-        given, function = self._flatten(self._arguments(**self._zeros, **arguments)), self.compiled(isa).address
-        words = self._pack(given)
+        arguments.update(self._zeros)
+        given, function = self._flatten(self._arguments(**arguments)), self.compiled(isa).address
+        words = array("q", self._pack(given))
         if capturing.graph:
             pointers = {place: given[place] for place in self._pointers if given[place] is not None}
             capturing.graph.add(function, threads, words, pointers)
@@ -176,18 +178,16 @@ class Kernel:
     def bind(self, isa: Isa, /, **arguments: Any) -> Callable[[], None]:
         """A launch on one thread, to run many times. The kernel must use no counter, and its pointers must last."""
         words = self._pack(self._flatten(self._arguments(**self._zeros, **arguments)))
-        return partial(_SERIAL(self.compiled(isa).address), words.tobytes())
+        return partial(_SERIAL(self.compiled(isa).address), words)
 
-    def _pack(self, given: tuple[Any, ...]) -> "array[int]":
+    def _pack(self, given: tuple[Any, ...]) -> bytes:
         words = list(given)
         for place in self._pointers:
             target = words[place]
             words[place] = (
                 0 if target is None else target.buffer_info()[0] if type(target) is array else target.data_ptr()
             )
-        for place in self._floats:
-            words[place] = int.from_bytes(struct.pack("<f", words[place]), "little")
-        return array("q", words)
+        return self._layout.pack(*words)
 
     def _compile(self, variant: Variant) -> Any:
         # Variants of one name would share an index in Numba's cache, where an interrupted write can swap their code.

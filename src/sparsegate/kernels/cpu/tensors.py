@@ -43,4 +43,5 @@ def contiguous(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if torch_internals.is_lazy(tensor):
         tensor = tensor.clone()
     address(tensor)
-    return (tensor if dtype in (None, tensor.dtype) else tensor.to(dtype)).contiguous()
+    tensor = tensor if dtype is None or dtype == tensor.dtype else tensor.to(dtype)
+    return tensor if tensor.is_contiguous() else tensor.contiguous()

@@ -105,7 +105,7 @@ def _page(code: Code, args: Attend, head: Head, position: Int) -> Page:
 
 @emitted
 def _fetch_keys(code: Code, args: Attend, head: Head, key: Int) -> None:
-    """For a task's first span, which nothing before it has fetched."""
+    """For the first span of a decoding task, which nothing before it has fetched."""
     starts = [_page(code, args, head, key + i * PAGE).keys for i in range(STREAMS)]
     for offset in code.range((code.size(args.format) * args.width + 8) * PAGE, CACHE_LINE):
         for start in starts:
@@ -178,9 +178,9 @@ def _run(args: Attend, head: Head, space: int, first: int, split: int, split_siz
     begin, end = _keys(args, head, first, rows)
     if split >= 0:
         begin, end = begin + split * split_size, min(begin + (split + 1) * split_size, end)
-    _fetch_keys(cpu, args, head, begin)
-    if args.splits and end > head.start:
-        append(cpu, args, head, 0, 1)
+    if args.splits:
+        _fetch_keys(cpu, args, head, begin)
+        append(cpu, args, head, 0, int(end > head.start))
     _begin(cpu, args, head, space, first, rows)
     for key in range(begin, end, _SPAN):
         _begin_span(cpu, args, head, space, key, key + _SPAN if key + _SPAN < end else key)

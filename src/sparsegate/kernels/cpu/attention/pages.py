@@ -1,14 +1,14 @@
 """Keys and values in pages, and the arguments that attention's forward kernels share.
 
 One key-value head's part of a page holds its values [PAGE, D], its keys [D, PAGE], and then an fp32 scale for each
-value and each key. A scale is the power of two that brings its vector into the range of fp16, so that the pages of a
-bf16 model can have fp16's precision without its overflow.
+value and each key. In fp16 that is the power of two that brings the vector into range, so that the pages of a bf16
+model can have fp16's precision without its overflow. In the other formats it is 1.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparsegate.kernels.cpu.emit import FLOAT32, FORMATS, Code, Variable
+from sparsegate.kernels.cpu.emit import FLOAT16, FLOAT32, FORMATS, Code, Variable
 from sparsegate.kernels.cpu.lanes import Int, Lanes
 from sparsegate.kernels.cpu.matrix import Matrix
 from sparsegate.kernels.cpu.rowwise.rows import get
@@ -88,7 +88,7 @@ def append(code: Code, args: Attend, head: Head, first: Int, count: Int) -> None
             page, slot = Page(code, args, head, position), position % PAGE
             line = page.values + slot * args.width * size
             for matrix, scales in (args.keys, page.key_scales), (args.values, page.value_scales):
-                scale = _scale(code, args, head, matrix, source)
+                scale = _scale(code, args, head, matrix, source) if format == FLOAT16 else code.zeros.splat(1)
                 inverse = scale.splat(1) / scale
                 code.store_number(scales + slot * 4, scale)
                 for i, rest in code.vectors(args.width):
