@@ -103,6 +103,33 @@ def test_a_loss_that_was_divided_before_attach_stops_the_loop_before_its_step(wa
     plain_loop(fresh(z_loss=0.0), UNKNOWN[way], mean_loss, 2, scaled)  # no loss, so no weight to keep
 
 
+@pytest.mark.parametrize("criterion", [mean_loss, normalised_loss])
+@pytest.mark.parametrize(
+    "average",
+    [
+        lambda each: sum(each) / 4,
+        lambda each: 0.25 * sum(each),
+        lambda each: sum(loss / 4 for loss in each),
+        lambda each: torch.stack(each).mean(),
+    ],
+)
+def test_one_loss_that_averages_several_calls_stops_unless_its_factor_is_stated(average, criterion):
+    def step(parts, scaled_by):
+        moe = fresh()
+        balancer = Balancer(moe, optimizer := torch.optim.SGD(moe.parameters(), 1.0))
+        balancer.attach(average(parts(moe)), scaled_by=scaled_by).backward()
+        optimizer.step()
+        return moe
+
+    def four_calls(moe):
+        return [criterion(moe, x) for x in DATA.chunk(4)]
+
+    with pytest.raises(RuntimeError, match=r"called several times.*scaled_by=1 / n"):
+        step(four_calls, None)
+    assert_took_the_step(step(four_calls, 1 / 4))
+    assert_took_the_step(step(lambda moe: [y.square().mean() for y in moe(DATA).chunk(4)], None))
+
+
 @pytest.mark.parametrize(("criterion", "stated"), [(mean_loss, None), (normalised_loss, 1)])
 def test_passes_may_add_up_where_that_is_plain_or_stated(criterion, stated):
     moe = plain_loop(fresh(), lambda attach, loss, *_: attach(loss, scaled_by=stated), criterion, 4, False, lr=1 / 4)

@@ -63,6 +63,8 @@ class MicroBatch:
         if is_first_step and not is_known and loss.grad_fn is not None:
             _refuse_loss_scale(loss.grad_fn)
             self._is_sum = _is_sum(loss.grad_fn)
+        self.is_average = not is_known and _is_average(loss.grad_fn)
+        """Whether it averages several losses, which may be those of micro-batches."""
         self.is_known = is_known or _is_undivided(loss.grad_fn)
         self.gradients: list[Tensor] = []
         """Those of each value from the start of the backward pass to the attached loss, if it is followed."""
@@ -122,6 +124,25 @@ def _is_undivided(loss: Node | None) -> bool:
         elif _SCALING.fullmatch(node.name()) or not (is_reduced or _TORCH_LOSS.fullmatch(node.name())):
             return False
     return True
+
+
+def _is_average(loss: Node | None) -> bool:
+    """Whether a loss is made of several reduced ones that are all divided. Terms with weights of their own are not."""
+    pending, seen, terms = [(loss, False)], set(), dict[Node, bool]()
+    while pending:
+        node, is_divided = pending.pop()
+        if node is None or (node, is_divided) in seen:
+            continue
+        seen.add((node, is_divided))
+        name, inputs = node.name(), [each for each, _ in node.next_functions]
+        of_several = any(each is not None and each.name().startswith("Stack") for each in inputs)
+        if _TORCH_LOSS.fullmatch(name) or (_reduces_many(node) and not of_several):
+            terms[node] = is_divided
+        elif _SCALING.fullmatch(name) or _NEUTRAL.fullmatch(name) or _REDUCTION.fullmatch(name):
+            of_several |= any(each is not None and each.name().startswith("Add") for each in inputs)
+            divides = name.startswith("Div") or (of_several and name.startswith(("Mean", "Mul")))
+            pending += [(each, is_divided or divides) for each in inputs]
+    return len(terms) > 1 and all(terms.values())
 
 
 def _reduces_many(node: Node) -> bool:

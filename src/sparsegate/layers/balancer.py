@@ -134,7 +134,7 @@ class Balancer:
             for layer in self.layers:
                 layer.ledger.forget(cleared)
         self._accumulation.add(micro_batch, earlier == self._backward_id or cleared is None or cleared)
-        self._step.scale, self._stepped = scale, None
+        self._step.scale, self._step.reached, self._stepped = scale, set() if micro_batch.is_average else None, None
         after_backward(partial(after_backward, self._end_backward))  # after FSDP2's callback, which sets gradients
 
     def _end_backward(self) -> None:

@@ -28,6 +28,8 @@ class StepState:
     group: dist.ProcessGroup | None
     scale: Tensor | None = None
     """The gradient that reached the attached loss, for as long as its backward pass lasts."""
+    reached: set["Ledger"] | None = None
+    """The ledgers that the backward pass has come through, if its loss may be a mean over several calls."""
 
     def sum_over_ranks(self, values: Tensor) -> Tensor:
         if dist.is_available() and dist.is_initialized():
@@ -171,6 +173,10 @@ class Ledger:
             if required:
                 raise RuntimeError(_NO_BALANCER if step is None else _NO_ATTACH)
             return means.new_zeros(()), probs_grad
+        if step.reached is not None and self.settings.coefficients:
+            if self in step.reached:
+                raise RuntimeError(_AVERAGED_CALLS)
+            step.reached.add(self)
         scale = step.scale.to(means, copy=True)
         if scaled_probs is not None and choices is not None:
             choices = step.sum_over_ranks(choices)
@@ -191,6 +197,11 @@ _NO_BALANCER = (
     "This MoE layer has balancing configured but is training without a Balancer, so none of it would apply. Create "
     "balancer = sparsegate.Balancer(model, optimizer), and call balancer.attach(loss).backward(). "
     "Under a transformers Trainer, call sparsegate.hf.balance(trainer)."
+)
+_AVERAGED_CALLS = (
+    "The attached loss averages several losses, and this MoE layer was called several times. Each call adds its "
+    "auxiliary losses, so they may weigh too much. For a mean over n calls use balancer.attach(loss, scaled_by=1 / n), "
+    "or pass scaled_by=1 if the calls are meant to add up."
 )
 _SCORES_ALONE = (
     "This MoE layer is training through the logits or probs of route() alone, so its configured balancing would not "
