@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from sparsegate.kernels.quantization import FORMATS, WIDTH_STEP, Format, format_named
+from sparsegate.kernels.quantization import FORMATS, WIDTH_STEP, Format, format_named, writable_formats
 from sparsegate.models import DecoderConfig
 from sparsegate.models.memory import free_memory, gibibytes
 from sparsegate.models.tensors import TensorSpec
@@ -75,8 +75,8 @@ class Precision:
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (immutable)
 
     def __post_init__(self) -> None:
-        if self.quantize not in (None, *FORMATS):
-            raise ValueError(f"quantize={self.quantize!r} is not known; choose {' or '.join(FORMATS)}.")
+        if self.quantize not in (None, *writable_formats()):
+            raise ValueError(f"quantize={self.quantize!r} is not known; choose {' or '.join(writable_formats())}.")
 
     def specs(self, config: DecoderConfig, stored: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
         """What each stored weight becomes."""
@@ -100,7 +100,7 @@ class Precision:
         way_out = "free some memory, or choose a smaller model"
         if not any(spec.format for spec in stored.values()):
             smaller = {"dtype bfloat16": replace(self, dtype=torch.bfloat16)}
-            smaller |= {f"quantize {kind}": replace(self, quantize=kind) for kind in FORMATS if FORMATS[kind].pack}
+            smaller |= {f"quantize {kind}": replace(self, quantize=kind) for kind in writable_formats()}
             for option, precision in smaller.items():
                 if size(precision) <= free:
                     key, value = option.split()

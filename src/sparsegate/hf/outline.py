@@ -19,7 +19,7 @@ from sparsegate.checkpoints.precision import stated_dtype
 from sparsegate.hf.introspection import find_blocks, is_experts
 from sparsegate.hf.meta_model import EXPERT_COUNTS, config_of, groups_of, max_length_of, on_meta_device, options_of
 from sparsegate.hf.quantization import choose_formats
-from sparsegate.kernels.quantization import FORMATS
+from sparsegate.kernels.quantization import writable_formats
 from sparsegate.models.outline import Attention, Cached, EvenRouting, Outline, Weight
 from sparsegate.models.tensors import TensorSpec
 from sparsegate.torch_internals import tree_leaves
@@ -174,7 +174,7 @@ def _weights(
     language = set(model.modules() if model.config.is_encoder_decoder else model.get_decoder().modules()) | {head}
     formats = {}
     with suppress(ValueError):  # it cannot be quantised
-        formats = {kind: choose_formats(model, kind) for kind in FORMATS}
+        formats = {kind: choose_formats(model, kind) for kind in writable_formats()}
     for name, tensor in model.state_dict(keep_vars=True).items():
         # transformers unties these along with the head, but a checkpoint holds `shared` alone.
         if id(tensor) in seen or (hasattr(model, "shared") and name.endswith("coder.embed_tokens.weight")):

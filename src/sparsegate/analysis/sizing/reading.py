@@ -15,7 +15,7 @@ from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.families import UnsupportedError, family_of
 from sparsegate.checkpoints.limits import check_sizes, read_config_file
 from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
-from sparsegate.kernels.quantization import FORMATS
+from sparsegate.kernels.quantization import FORMATS, writable_formats
 from sparsegate.layers.validation import validate
 from sparsegate.models import Decoder, DecoderConfig
 from sparsegate.models.outline import Attention, Cached, EvenRouting, Outline, Weight, precision_of
@@ -29,7 +29,7 @@ MAX_PARAMETERS = 10**15
 
 
 def all_precisions() -> list[str]:
-    return ["float32", "bfloat16", *FORMATS]
+    return ["float32", "bfloat16", *writable_formats()]
 
 
 def read_outline(source: Model) -> Outline:

@@ -1,6 +1,7 @@
 """Rounding activations for the integer matmul, and reading rows of weights as floats."""
 
 from array import array
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -70,11 +71,14 @@ def _batched(vectors: list[Lanes], numbers: int) -> list[list[Lanes]]:
 
 
 def _choose_scale(code: Code, vectors: list[Lanes]) -> Lanes:
-    """AVX2 sums in 16 bits: two products with 8-bit codes, and half of a span's with 4-bit ones.
+    """AVX2 sums in 16 bits: two products with 8-bit codes, and half of a run's with 4-bit ones.
 
     The bounds on the sums of the activations' magnitudes leave a half for the rounding of each.
     """
-    most_of_two, most_of_half = (2**15 - 1) // 255 - 1, (2**15 - 1) // 15 - code.isa.format.span // 4 - 1
+    format = code.isa.format
+    most_of_two, most_of_half = (2**15 - 1) // 255 - 1, (2**15 - 1) // 15 - format.span // 4 - 1
+    if format.code_bits < 8 and format.run <= 32:  # any bytes fit
+        return reduce(Lanes.maximum, (each.abs() for each in vectors)).max() * (1 / 127)
     largest = magnitude = code.zeros
     for each in vectors:
         largest, magnitude = largest.maximum(each.abs() + each.abs().swap(1)), magnitude + each.abs()

@@ -1,6 +1,6 @@
 """Quantised weights: the table of formats, and the tensor that holds a weight in one of them."""
 
-from sparsegate.kernels.quantization.formats import FORMATS, WIDTH_STEP, Format, format_named
+from sparsegate.kernels.quantization.formats import FORMATS, WIDTH_STEP, Format, format_named, writable_formats
 from sparsegate.kernels.quantization.tensor import QuantizedTensor, dequantize, is_quantized, quantize, stored
 
 __all__ = [
@@ -13,4 +13,5 @@ __all__ = [
     "is_quantized",
     "quantize",
     "stored",
+    "writable_formats",
 ]

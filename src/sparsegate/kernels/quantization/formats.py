@@ -7,6 +7,7 @@ into unsigned codes and scales, and a code stands for `(code - zero_point) * sca
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -119,15 +120,91 @@ def _pack_evenly(numbers: Tensor, bits: int) -> Tensor:
     return torch.cat([codes, scales.view(torch.uint8)], -1)
 
 
+# The rest are ggml's, as GGUF files hold them. Uneven levels are raised by the zero point, so that none is negative.
+_IQ4_LEVELS = tuple(128 + each for each in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+_FP4_LEVELS = tuple(12 + sign * each for sign in (1, -1) for each in (0, 1, 2, 3, 4, 6, 8, 12))  # E2M1, doubled
+_HALVED_POWERS = [2.0 ** (exponent - 128) for exponent in range(256)]  # E8M0
+_SIGNED_BYTES = [*range(128), *range(-128, 0)]
+
+
+def _nibbles(block: Block, start: int, count: int, *, times: int = 1) -> list[Any]:
+    """The low halves of `count` bytes and then their high halves, so many `times` over."""
+    pieces = [block.bytes(start + i * count, count) for i in range(times)]
+    return [half for pairs in pieces for half in (pairs & 15, pairs >> 4)]
+
+
+def _unpack_q8_0(block: Block) -> Unpacked:
+    return Unpacked([block.bytes(2, 32) ^ 128], [block.number(0, torch.float16)])
+
+
+def _unpack_q4_0(block: Block) -> Unpacked:
+    return Unpacked(_nibbles(block, 2, 16), [block.number(0, torch.float16)])
+
+
+def _unpack_mxfp4(block: Block) -> Unpacked:
+    return Unpacked(_nibbles(block, 1, 16), [block.look_up(block.bytes(0, 1), _HALVED_POWERS)])
+
+
+def _with_k_factors(block: Block, codes: list[Any]) -> Unpacked:
+    """A block of Q4_K or Q5_K opens with a scale and a minimum, and then a 6-bit factor of each for every run."""
+
+    def factored(number: Any, start: int, shift: int) -> list[Any]:
+        first = [block.bytes(start + i, 1) for i in range(4)]
+        last = [block.bytes(12 + i, 1) >> shift & 15 | first[i] >> 6 << 4 for i in range(4)]
+        return [number * block.look_up(each & 63, range(64)) for each in first + last]
+
+    scale, minimum = block.number(0, torch.float16), block.number(2, torch.float16)
+    return Unpacked(codes, factored(scale, 4, 0), factored(minimum, 8, 4))
+
+
+def _unpack_q4_k(block: Block) -> Unpacked:
+    return _with_k_factors(block, _nibbles(block, 16, 32, times=4))
+
+
+def _unpack_q5_k(block: Block) -> Unpacked:
+    high, lows = block.bytes(16, 32), _nibbles(block, 48, 32, times=4)
+    return _with_k_factors(block, [low | (high >> i & 1) << 4 for i, low in enumerate(lows)])
+
+
+def _unpack_q6_k(block: Block) -> Unpacked:
+    codes, scale = [], block.number(208, torch.float16)
+    for half, quarter in product(range(2), range(4)):
+        low = block.bytes(64 * half + 32 * (quarter % 2), 32) >> 4 * (quarter // 2) & 15
+        codes.append(low | (block.bytes(128 + 32 * half, 32) >> 2 * quarter & 3) << 4)
+    return Unpacked(codes, [scale * block.look_up(block.bytes(192 + i, 1), _SIGNED_BYTES) for i in range(16)])
+
+
+def _unpack_iq4_xs(block: Block) -> Unpacked:
+    scales, scale = [], block.number(0, torch.float16)
+    for run in range(8):
+        low = block.bytes(4 + run // 2, 1) >> 4 * (run % 2) & 15
+        high = block.bytes(2 + run // 4, 1) >> 2 * (run % 4) & 3
+        scales.append(scale * block.look_up(low | high << 4, range(-32, 32)))
+    return Unpacked(_nibbles(block, 8, 16, times=8), scales)
+
+
 _ROWS = (
     # name, block, its bytes, run, code bits, zero point, unpack, pack
     Format("int8", 128, 130, 128, 8, 127.5, _unpack_int8, partial(_pack_evenly, bits=8), rotated=True),
     Format("int4", 128, 66, 128, 4, 7.5, _unpack_int4, partial(_pack_evenly, bits=4), rotated=True),
+    Format("q8_0", 32, 34, 32, 8, 128, _unpack_q8_0),
+    Format("q4_0", 32, 18, 32, 4, 8, _unpack_q4_0),
+    Format("q4_k", 256, 144, 32, 4, 0, _unpack_q4_k, has_minimums=True),
+    Format("q5_k", 256, 176, 32, 5, 0, _unpack_q5_k, has_minimums=True),
+    Format("q6_k", 256, 210, 16, 6, 32, _unpack_q6_k),
+    Format("iq4_nl", 32, 18, 32, 8, 128, _unpack_q4_0, levels=_IQ4_LEVELS),
+    Format("iq4_xs", 256, 136, 32, 8, 128, _unpack_iq4_xs, levels=_IQ4_LEVELS),
+    Format("mxfp4", 32, 17, 32, 5, 12, _unpack_mxfp4, levels=_FP4_LEVELS),
 )
 FORMATS = {row.name: row for row in _ROWS}
 
 
+def writable_formats() -> list[str]:
+    """The names of those that floats can be rounded to. The others are only read."""
+    return [name for name, row in FORMATS.items() if row.pack]
+
+
 def format_named(name: str) -> Format:
     if name not in FORMATS:
-        raise ValueError(f"unknown quantisation {name!r}; choose {' or '.join(FORMATS)}.")
+        raise ValueError(f"unknown quantisation {name!r}; choose {' or '.join(writable_formats())}.")
     return FORMATS[name]
