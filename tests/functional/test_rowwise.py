@@ -22,13 +22,14 @@ def test_rms_norm_matches_its_formula(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("head_dim", "heads"), [(64, 3), (6, 4), (22, 0)])
-def test_rotary_multiplies_by_a_phase(head_dim, heads, dtype):
-    angles = torch.randn(37, head_dim // 2, dtype=torch.promote_types(dtype, torch.float32))
+@pytest.mark.parametrize(("head_dim", "pairs", "heads"), [(64, 32, 3), (6, 3, 4), (22, 11, 0), (43, 5, 3)])
+def test_rotary_multiplies_by_a_phase(head_dim, pairs, heads, dtype):
+    angles = torch.randn(37, pairs, dtype=torch.promote_types(dtype, torch.float32))
 
     def reference(x):
-        turned = torch.complex(*x[:, :, :heads].chunk(2, -1)) * torch.exp(1j * angles.double())[:, None]
-        return torch.cat([torch.cat([turned.real, turned.imag], -1), x[:, :, heads:]], 2)
+        turned = torch.complex(*x[:, :, :heads, : 2 * pairs].chunk(2, -1)) * torch.exp(1j * angles.double())[:, None]
+        whole = torch.cat([turned.real, turned.imag, x[:, :, :heads, 2 * pairs :]], -1)
+        return torch.cat([whole, x[:, :, heads:]], 2)
 
     ours = partial(functional.rotary, cos=angles.cos(), sin=angles.sin(), heads=heads)
     assert_matches(ours, reference, {"x": torch.randn(2, 37, 4, head_dim).to(dtype)}, dtype)

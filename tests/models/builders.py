@@ -34,13 +34,13 @@ class MovingAverage(Mixer):
         return torch.stack([total := total * self.decay + row * (1 - self.decay) for row in rows])
 
 
-def decoder(settings=None, moe=None, width=32, mixers=(None, None)):
+def decoder(settings=None, moe=None, width=32, mixers=(None, None), attention=None):
     """`mixers` has a window, None or "recurrent" for each layer."""
     moe = MoEConfig(d_model=width, d_expert=width, num_experts=6, **{"top_k": 3} | (moe or {}))
     sizes = {"vocab_size": VOCAB, "max_length": 20 * PAGE, "num_layers": len(mixers), "num_heads": 4, "num_kv_heads": 2}
     config = DecoderConfig(**sizes | (settings or {}), d_model=width, d_ff=width, moe=moe).model_dump()
     for layer, mixer in zip(config["layers"], mixers, strict=True):
-        layer["mixer"]["window"] = None if mixer == "recurrent" else mixer
+        layer["mixer"] |= {"window": None if mixer == "recurrent" else mixer} | (attention or {})
     model = Decoder(DecoderConfig(**config))
     for weight in model.parameters():
         if weight.dim() == 1:

@@ -28,6 +28,13 @@ def sigmoid(x: Tensor) -> Tensor:
     return kernels().arithmetic.affine(x, sigmoid=True) if _in_graph(x) else x.sigmoid()
 
 
+def gate(x: Tensor, gates: Tensor, *, silu: bool = False) -> Tensor:
+    """`x` times the sigmoid of `gates`, or times their SiLU."""
+    if _in_graph(x, gates) and x.shape == gates.shape:
+        return kernels().arithmetic.gate(x, gates, silu)
+    return x * (torch.nn.functional.silu(gates) if silu else gates.sigmoid())
+
+
 def concatenate(parts: list[Tensor]) -> Tensor:
     """Along the last axis."""
     return kernels().arithmetic.concatenate(parts) if _in_graph(*parts) else torch.cat(parts, -1)

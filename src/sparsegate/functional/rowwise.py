@@ -50,27 +50,28 @@ class _Rotary(Function):
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
-    """Rotary positions (arXiv:2104.09864), pairing channel i with i + head_dim / 2 as transformers does.
+    """Rotary positions (arXiv:2104.09864), pairing channel i with i + N as transformers does.
 
     Args:
         x: [..., L, H, head_dim].
-        cos: [L, head_dim / 2] or [..., L, head_dim / 2], of each position's angles. It gets no gradient.
+        cos: [L, N] or [..., L, N], of each position's angles. It gets no gradient. Channels past 2 * N do not turn.
         sin: likewise.
         heads: how many of the H heads turn. The rest, the values, pass unchanged.
     """
     positions = x.shape[-3:-2] if cos.dim() == 2 else x.shape[:-2]
-    if x.dim() < 3 or not (cos.shape == sin.shape == (*positions, x.shape[-1] / 2) and 0 <= heads <= x.shape[-2]):
+    fits = x.dim() > 2 and cos.shape == sin.shape and cos.shape[:-1] == positions
+    if not (fits and 0 < 2 * cos.shape[-1] <= x.shape[-1] and 0 <= heads <= x.shape[-2]):
         raise ValueError(
             f"x has shape {list(x.shape)}, cos {list(cos.shape)} and sin {list(sin.shape)}, with heads={heads}; "
-            "give [..., L, H, head_dim], [L, head_dim / 2] twice, and at most H."
+            "give [..., L, H, head_dim], [L, N] twice with N up to head_dim / 2, and at most H."
         )
     if can_fuse(x, cos, sin):
         if not torch.is_grad_enabled():
             return kernels().rotary.rotate(x, cos, sin, heads)
         return _Rotary.apply(x, cos.detach(), sin.detach(), heads)
     cos, sin = cos.detach()[..., None, :], sin.detach()[..., None, :]
-    low, high = x[..., :heads, :].chunk(2, -1)
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+    low, high, rest = x[..., :heads, :].tensor_split([cos.shape[-1], 2 * cos.shape[-1]], -1)
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
     return torch.cat([turned.to(x.dtype), x[..., heads:, :]], -2)
 
 

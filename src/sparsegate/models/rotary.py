@@ -64,11 +64,12 @@ def _ramp(values: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 class RotaryConfig(BaseModel):
-    """Channel i of a head turns with channel i + head_dim / 2, as in transformers."""
+    """The first `fraction` of a head's channels turn, each with the one half that width away, as in transformers."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     theta: PositiveFloat = 10_000.0
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     scaling: Annotated[LinearScaling | Llama3Scaling | YarnScaling, Field(discriminator="kind")] | None = None
 
     @model_validator(mode="after")
@@ -77,8 +78,13 @@ class RotaryConfig(BaseModel):
             raise ValueError(f"theta={self.theta} gives YaRN no falling frequencies to ramp over; choose more than 1.")
         return self
 
+    def width(self, head_dim: int) -> int:
+        """How many channels turn."""
+        return int(head_dim * self.fraction)
+
     def frequencies(self, head_dim: int) -> tuple[float, ...]:
-        frequencies = self.theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        width = self.width(head_dim)
+        frequencies = self.theta ** -(np.arange(0, width, 2) / width)
         if self.scaling:
             spared = self.scaling.spared(frequencies, self.theta)
             frequencies *= spared + (1 - spared) / self.scaling.factor
@@ -92,7 +98,7 @@ class RotaryConfig(BaseModel):
 
 
 class Rotation(NamedTuple):
-    """The cosines and the sines of some positions' angles, both [..., head_dim / 2]."""
+    """The cosines and the sines of some positions' angles, with a column for each pair of channels."""
 
     cos: Tensor
     sin: Tensor

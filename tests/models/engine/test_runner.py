@@ -51,6 +51,14 @@ def test_every_pass_of_every_family_is_captured_whole(family):
     assert len(runner.graphs) > 1
 
 
+@pytest.mark.parametrize("qk_norm", [None, "head"])
+def test_an_output_gate_and_partial_rotary_positions_are_captured_whole(qk_norm):
+    attention = {"output_gate": True, "rotary": {"fraction": 0.5}, "qk_norm": qk_norm, "qkv_bias": True}
+    model = decoder(attention=attention)
+    assert model.config.total_parameters == sum(weight.numel() for weight in model.parameters())
+    assert check(model).graph_break is None
+
+
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
 def test_narrow_weights_are_captured_whole_and_keep_their_state_in_fp16(precision):
     model = decoder(*FAMILIES["qwen2"], width=256)

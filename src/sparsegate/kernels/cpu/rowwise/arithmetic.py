@@ -1,4 +1,4 @@
-"""Sums, scalings and copies of rows: one kernel, which takes the place of torch's in a graph."""
+"""Sums, scalings, gates and copies of rows: kernels that take the place of torch's in a graph."""
 
 from typing import NamedTuple
 
@@ -45,6 +45,35 @@ def affine(
     width = x.shape[-1]
     added = ABSENT if base is None else by_row(base, width)
     launch(_affine, x, scale=scale, sigmoid=sigmoid, x=by_row(x, width), base=added, out=by_row(out, width))
+    return out
+
+
+class Gate(NamedTuple):
+    next_task: int
+    cpu: Variant
+    rows: int
+    width: int
+    silu: int
+    x: Matrix
+    gates: Matrix
+    out: Matrix
+
+
+@emitted_kernel
+def _gate(code: Code, args: Gate) -> None:
+    for row in claimed_rows(code, args):
+        for place in code.vectors(args.width):
+            gates = get(code, args.gates, row, *place)
+            value = Variable(get(code, args.x, row, *place) * gates.sigmoid())
+            with code.when(args.silu):
+                value.value *= gates
+            put(code, args.out, row, *place, value.value)
+
+
+def gate(x: Tensor, gates: Tensor, silu: bool) -> Tensor:
+    """`x` times the sigmoid or the SiLU of `gates`, which has its shape."""
+    out, width = memory.empty(x.shape, x.dtype), x.shape[-1]
+    launch(_gate, x, silu=silu, x=by_row(x, width), gates=by_row(gates, width), out=by_row(out, width))
     return out
 
 

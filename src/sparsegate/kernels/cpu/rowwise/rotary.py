@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsegate.kernels.cpu import memory
 from sparsegate.kernels.cpu.emit import Code
-from sparsegate.kernels.cpu.lanes import call
+from sparsegate.kernels.cpu.lanes import Int, call
 from sparsegate.kernels.cpu.matrix import Matrix
 from sparsegate.kernels.cpu.rowwise.rows import claimed_rows, get, launch, put
 from sparsegate.kernels.cpu.runtime import Float, Pointer, Variant, emitted_kernel
@@ -22,7 +22,8 @@ class Rotary(NamedTuple):
     rows: int
     width: int
     turned: int  # the first so many heads turn, and the rest are copied
-    half: int
+    head_dim: int
+    half: int  # of the channels that turn, which are a head's first
     positions: int
     x: Matrix
     out: Matrix
@@ -30,26 +31,31 @@ class Rotary(NamedTuple):
     sin: Matrix
 
 
+def _copy(code: Code, args: Rotary, row: Int, start: Int, stop: Int) -> None:
+    for i, count in code.vectors(stop - start):
+        put(code, args.out, row, start + i, count, get(code, args.x, row, start + i, count))
+
+
 @emitted_kernel
 def _rotate(code: Code, args: Rotary) -> None:
-    turned = code.integer(args.turned) * args.half * 2
+    turned = code.integer(args.turned) * args.head_dim
     for row in claimed_rows(code, args):
-        for head in code.range(turned, 2 * args.half):
+        for head in code.range(turned, args.head_dim):
             for i, count in code.vectors(args.half):
                 cos, sin = (get(code, table, row % args.positions, i, count) for table in (args.cos, args.sin))
                 low, high = (get(code, args.x, row, head + i + shift, count) for shift in (0, args.half))
                 put(code, args.out, row, head + i, count, low * cos - high * sin)
                 put(code, args.out, row, head + i + args.half, count, high * cos + low * sin)
-        for i, count in code.vectors(code.integer(args.width) - turned):
-            put(code, args.out, row, turned + i, count, get(code, args.x, row, turned + i, count))
+            _copy(code, args, row, head + 2 * args.half, head + args.head_dim)
+        _copy(code, args, row, turned, code.integer(args.width))
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads: int) -> Tensor:
-    """Turn the first `heads` of x [..., L, H, head_dim] by angles [L, head_dim / 2], or [..., L, head_dim / 2]."""
+    """Turn the first `heads` of x [..., L, H, head_dim] by angles [L, half], or [..., L, half]."""
     out, rows, half = memory.empty(x.shape, x.dtype), x.flatten(-2), cos.shape[-1]
     matrices = {"x": by_row(x, rows.shape[-1]), "out": by_row(out, rows.shape[-1])}
     matrices |= {"cos": by_row(cos, half), "sin": by_row(sin, half)}
-    launch(_rotate, rows, turned=heads, half=half, positions=cos.numel() // half, **matrices)
+    launch(_rotate, rows, turned=heads, head_dim=x.shape[-1], half=half, positions=cos.numel() // half, **matrices)
     return out
 
 
