@@ -18,7 +18,8 @@ test: .venv/installed-dev
 test-lowest: | $(BIN)/pip
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --clear --python $(BIN)/python .venv-lowest
-	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct --editable ".[hf,tensorboard,triton]"
+	$(BIN)/uv pip install --python .venv-lowest --resolution lowest-direct --only-binary :all: \
+		--editable ".[hf,tensorboard,triton]"
 	$(BIN)/uv pip install --python .venv-lowest hypothesis pytest pytest-xdist
 	OMP_WAIT_POLICY=PASSIVE .venv-lowest/bin/pytest --numprocesses 2 --dist loadfile
 
