@@ -1,7 +1,5 @@
 """The limits between a router's picks and the experts: random skips and capacity. They suit any token-choice router."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 
@@ -9,10 +7,8 @@ from sparsegate.functional.losses import expert_counts
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.routing import Routing
 
-Count = TypeVar("Count", int, Tensor)
 
-
-def slots(tokens: Count, factor: float, config: MoEConfig) -> Count:
+def slots[Count: (int, Tensor)](tokens: Count, factor: float, config: MoEConfig) -> Count:
     """An expert's capacity, ceil(factor * K * T / E). Integers keep 1.1 * 10 from rounding up to 12."""
     millionths = max(round(factor * 1_000_000), 1)
     return -(tokens * (-millionths * config.top_k) // (config.num_experts * 1_000_000))

@@ -3,14 +3,12 @@
 import inspect
 import weakref
 from collections.abc import Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import FunctionCtx
 
 from sparsegate.torch_internals import current_backward, current_node, next_node_number, unpack_hook
-
-Value = TypeVar("Value")
 
 
 class _Read(NamedTuple):
@@ -20,7 +18,7 @@ class _Read(NamedTuple):
     owner: weakref.ref[Any]
 
 
-class PassLocal(Generic[Value]):
+class PassLocal[Value]:
     """A variable that a repeated pass reads as the original pass did, whatever was set and run in between.
 
     A read under checkpointing is kept for as long as that checkpoint lives in the autograd graph. Autograd numbers its

@@ -2,14 +2,12 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-Model = TypeVar("Model", bound=BaseModel)
 
-
-def validate(kind: type[Model], values: Mapping[str, Any]) -> Model:
+def validate[Model: BaseModel](kind: type[Model], values: Mapping[str, Any]) -> Model:
     """Build a pydantic model, or raise a one-line ValueError."""
     try:
         return kind.model_validate(values)

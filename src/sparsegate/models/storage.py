@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, PositiveInt, ValidationError
@@ -22,8 +22,6 @@ ADAPTER_FILE = "adapter_config.json"
 WEIGHTS_FILE = "model.safetensors"
 _CONFIGS = (CONFIG_FILE, ADAPTER_FILE)
 _MOVING = ".moving"
-
-Model = TypeVar("Model", bound=BaseModel)
 
 
 class _Versioned(BaseModel):
@@ -137,7 +135,7 @@ def read_json(file: Path) -> dict[str, Any]:
     return values
 
 
-def read_description(file: Path, kind: type[Model]) -> Model:
+def read_description[Model: BaseModel](file: Path, kind: type[Model]) -> Model:
     """Read a JSON file that carries a `format_version`."""
     values = read_json(file)
     try:

@@ -1,6 +1,6 @@
 """The all-to-all of expert parallelism: tokens are dispatched to their experts' ranks, and the outputs combined."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -102,7 +102,7 @@ class _AllToAll:
             total.index_add_(0, tokens, rows.to(total.dtype), alpha=scale)
         return total.to(dtype)
 
-    def send(self, rows: Tensor, leaving: Sequence[int], arriving: Sequence[int]) -> Tensor:
+    def send(self, rows: Tensor, leaving: list[int], arriving: list[int]) -> Tensor:
         rows, out = rows.contiguous(), rows.new_empty(sum(arriving), rows.shape[1])
         self._works.append(dist.all_to_all_single(out, rows, arriving, leaving, group=self.group, async_op=True))
         self.traffic.bytes_sent += (len(rows) - leaving[self.group.rank()]) * rows.shape[1] * rows.itemsize

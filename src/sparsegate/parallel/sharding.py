@@ -118,7 +118,7 @@ def _check(model: nn.Module, mesh: DeviceMesh, fsdp: bool, fsdp_options: dict[st
     if fsdp and not has_fsdp():
         raise ValueError(
             f"FSDP2 in torch {torch.__version__} mixes up the gradients of weights that only some ranks use; "
-            "install torch 2.13, or leave fsdp out."
+            "upgrade torch, or leave fsdp out."
         )
     if any(map(Sharding.of, model.modules())) or any(map(is_sharded, model.parameters())):
         raise ValueError(f"{type(model).__name__} is sharded already; call shard once, and leave FSDP2 to fsdp=True.")

@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from sparsegate.torch_internals import set_timeout
-
-Result = TypeVar("Result")
 
 _NO_TIMEOUT = timedelta(days=1)
 # A thread of gloo's needs the GIL to free a finished collective, and aborts the process if Python is exiting by then.
@@ -85,7 +83,7 @@ class World:
         if World._made_group:
             atexit.register(_leave)
 
-    def gather(self, value: Result) -> list[Result]:
+    def gather[Result](self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
@@ -93,11 +91,11 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
-    def on_all(self, work: Callable[[], Result]) -> Result:
+    def on_all[Result](self, work: Callable[[], Result]) -> Result:
         """Do `work` on every rank. If input or surroundings fail it on any, all raise that error."""
         return self._share(work, keep=True)
 
-    def on_main(self, work: Callable[[], Result]) -> Result:
+    def on_main[Result](self, work: Callable[[], Result]) -> Result:
         """As `on_all`, for work that the main rank does alone. All ranks get its result."""
         return self._share(work if self.is_main else lambda: None, keep=False)
 

@@ -71,7 +71,7 @@ class Domain:
         """Yield each window as a row for `Batch.of`, with one token more than the model reads."""
         self._scratch.seek(self._start)
         for _ in range(self._windows):
-            (length,) = np.frombuffer(self._scratch.read(4), np.int32)
+            length = np.frombuffer(self._scratch.read(4), np.int32).item()
             yield np.frombuffer(self._scratch.read(4 * length), np.int32)
 
 

@@ -6,7 +6,6 @@ A function marked `@emitted` runs once, while Numba compiles its caller. Plain P
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Generic, TypeVar
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -19,10 +18,9 @@ FORMATS = FLOAT32, BFLOAT16, FLOAT16 = range(3)
 """How numbers are stored. A format is a run-time value, so one compiled kernel serves every mix of dtypes."""
 
 CACHE_LINE = 64
-V = TypeVar("V", Int, Lanes)
 
 
-class Variable(Generic[V]):
+class Variable[V: (Int, Lanes)]:
     """A value that changes across a run-time loop or branch. It lives in a register."""
 
     def __init__(self, initial: V) -> None:

@@ -11,7 +11,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from ctypes import c_void_p, cast
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -24,8 +24,6 @@ from sparsegate.kernels.cpu.lanes import I32, I64
 from sparsegate.kernels.cpu.runtime import Pointer, Variant, capturing, emitted_kernel
 from sparsegate.kernels.storage import address
 from sparsegate.machine.threads import parallel, share_cores
-
-Result = TypeVar("Result")
 
 _aten = torch.ops.aten
 _CONSTANTS = {_aten.zeros, _aten.ones, _aten.new_zeros, _aten.new_ones, _aten.zeros_like, _aten.ones_like}
@@ -100,7 +98,7 @@ class _Capture(torch_internals.ThreadDispatchMode):
         self.constants.append(func(*args, **kwargs))
         return self.constants[-1]
 
-    def add(self, kernel: int, threads: int, words: "array[int]", pointers: dict[int, Any]) -> None:
+    def add(self, kernel: int, threads: int, words: array[int], pointers: dict[int, Any]) -> None:
         self.starts.append(len(self.launches))
         self.launches.extend((kernel, threads, len(words)))
         for place, target in pointers.items():
@@ -124,7 +122,7 @@ class _Capture(torch_internals.ThreadDispatchMode):
             return torch.frombuffer(lease, dtype=dtype).view(shape)
 
 
-class Graph(Generic[Result]):
+class Graph[Result]:
     """The launches of `function(*inputs)`, which can be replayed on any inputs of the same layouts.
 
     The dry run gets blank inputs and computes nothing, so a graph knows nothing of their numbers. Whatever else the

@@ -154,7 +154,7 @@ def _lookup(code: Code, args: Lookup) -> None:
                     put(code, args.out, row, column, None, each)
 
 
-def round_activations(x: Tensor, format: Format, offsets: "array[int] | None") -> Matrix:
+def round_activations(x: Tensor, format: Format, offsets: array[int] | None) -> Matrix:
     """Round contiguous x [R, D] to meet weights of a format: all rows, or the live ones of a sort's `offsets`."""
     size = rounded_bytes(format)
     rounded = memory.empty((x.shape[0], -(-x.shape[1] // format.span) * size), torch.uint8)

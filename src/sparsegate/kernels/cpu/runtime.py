@@ -17,7 +17,7 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from types import FunctionType, GenericAlias
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Any
 
 import numba
 import torch
@@ -36,17 +36,16 @@ from sparsegate.kernels.cpu.lanes import I64, Int
 from sparsegate.kernels.quantization import formats
 from sparsegate.machine.threads import parallel, share_cores
 
-F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # kernels neither raise nor allocate
 
 # Every argument of a kernel is one 64-bit word. Beside `int`, a field can be declared as one of these.
-Pointer: TypeAlias = Annotated[Any, "pointer"]
+type Pointer = Any
 """A launch gives a tensor, an `array` or None. The kernel gets its address, or 0."""
-Float: TypeAlias = Annotated[Any, "float"]
+type Float = Any
 """A launch gives a number. The kernel gets its bits in fp32, for `Code.from_bits`."""
 
 
-def jit(function: F) -> F:
+def jit[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that only kernels call."""
     return register_jitable(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
@@ -111,14 +110,11 @@ def emitted(function: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(declare)
 
 
-def _fields(arguments: Any) -> dict[str, Any]:
-    return typing.get_type_hints(arguments, include_extras=True)
-
-
 def _type_of(annotation: Any, variant: Variant) -> Any:
     if annotation in (int, Pointer, Float, Variant):
         return variant if annotation is Variant else types.int64
-    return types.BaseTuple.from_types([_type_of(each, variant) for each in _fields(annotation).values()], annotation)
+    fields = typing.get_type_hints(annotation).values()
+    return types.BaseTuple.from_types([_type_of(each, variant) for each in fields], annotation)
 
 
 def _words(annotation: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -126,7 +122,7 @@ def _words(annotation: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if annotation in (int, Pointer, Float, Variant):
         yield path[1:], annotation
     else:
-        for name, field in _fields(annotation).items():
+        for name, field in typing.get_type_hints(annotation).items():
             yield from _words(field, f"{path}.{name}")
 
 
@@ -238,9 +234,9 @@ _SERIAL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 class Capture(typing.Protocol):
     """A `graph.Graph` in the making."""
 
-    fault: "array[int]"
+    fault: array[int]
 
-    def add(self, kernel: int, threads: int, words: "array[int]", pointers: dict[int, Any]) -> None: ...
+    def add(self, kernel: int, threads: int, words: array[int], pointers: dict[int, Any]) -> None: ...
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
 
@@ -252,7 +248,7 @@ class _Capturing(threading.local):
 capturing = _Capturing()
 
 
-def fault_flag() -> "array[int]":
+def fault_flag() -> array[int]:
     """An integer for a kernel to set when it meets a bad id. A replay stops there."""
     return capturing.graph.fault if capturing.graph else array("q", [0])
 
