@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
@@ -78,8 +79,15 @@ def test_is_transformed():
 
 def test_is_traced(recwarn):
     seen = [internals.is_traced()]
-    torch.jit.trace(lambda x: seen.append(internals.is_traced()) or x + 1, torch.ones(1), check_trace=False)
+    # `torch.jit.trace` is gone, but ONNX's older exporter still enters the tracer this way.
+    torch.jit._get_trace_graph(lambda x: seen.append(internals.is_traced()) or x + 1, torch.ones(1))
     assert seen == [False, True]
+
+
+def test_is_faked():
+    with FakeTensorMode():
+        assert internals.is_faked()
+    assert not internals.is_faked()
 
 
 def test_is_lazy():

@@ -32,6 +32,7 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 foreach_mul_, foreach_norm = torch._foreach_mul_, torch._foreach_norm
 
 _ON_CPU = torch._C.DispatchKeySet(DispatchKey.CPU)
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 class ThreadDispatchMode(TorchDispatchMode):
@@ -89,8 +90,13 @@ def is_transformed() -> bool:
 
 
 def is_traced() -> bool:
-    """Whether `torch.jit.trace` is at work. The public function takes five times as long to say."""
+    """Whether TorchScript's tracer is at work. The public function takes five times as long to say."""
     return torch._C._is_tracing()
+
+
+def is_faked() -> bool:
+    """Whether a mode of fake tensors is at work. The one in C++ is on no stack, and makes plain `Tensor`s."""
+    return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -200,7 +206,9 @@ def unpack_hook() -> object | None:
 
 def set_timeout(group: Any, timeout: timedelta) -> None:
     """Change the timeout of a process group. None is the default group."""
-    torch.distributed.distributed_c10d._set_pg_timeout(timeout, group)
+    c10d = torch.distributed.distributed_c10d
+    setter = getattr(c10d, "set_timeout", None) or c10d._set_pg_timeout  # torch 2.11 has only the private name
+    setter(timeout, group)
 
 
 def flattened(mesh: DeviceMesh) -> DeviceMesh:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.flow import Projection
-from sparsegate.torch_internals import count_flops
+from sparsegate.torch_internals import count_flops, is_faked
 
 _FIELDS = len(Projection._fields)
 
 
 def _pairs(expert_ids: Tensor, layer: Projection, bound: int) -> int:
     """The pairs that have an expert, or the bound on them where the ids are fake and have no values."""
-    if type(expert_ids) is not Tensor or expert_ids.is_meta:
+    if type(expert_ids) is not Tensor or expert_ids.is_meta or is_faked():
         return bound
     return int((expert_ids.long() < len(layer.weight)).sum())
 
