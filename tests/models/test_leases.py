@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ import torch
 from safetensors.torch import save_file
 
 import sparsegate as sg
+from sparsegate.models.leases import LeasedFile
+from sparsegate.models.tensors import WeightsFile
 from tests.checkpoints.samples import IDS, our_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
@@ -55,6 +59,14 @@ def test_a_model_that_is_running_keeps_its_answers_and_its_changes(write, file):
     while writer.is_alive():
         assert torch.equal(model(IDS), before)
     assert torch.equal(model(IDS), before)
+
+
+def test_threads_that_read_one_file_share_one_lease(file, monkeypatch):
+    lease, opened = LeasedFile.of, WeightsFile(file)
+    monkeypatch.setattr(LeasedFile, "of", lambda descriptor: time.sleep(0.1) or lease(descriptor))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: opened.leased, range(2))
+    assert first is second is not None
 
 
 def test_a_file_that_is_open_for_writing_is_read(file):

@@ -88,7 +88,7 @@ class WeightsFile:
     """An open file. One that is moved or replaced reads as before; one that is written into raises an error."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.handle, self._seeking = path, path.open("rb", buffering=0), threading.Lock()
+        self.path, self.handle, self._lock = path, path.open("rb", buffering=0), threading.Lock()
         weakref.finalize(self, self.handle.close)
         self.size, self._modified = self._version()
 
@@ -96,8 +96,14 @@ class WeightsFile:
     def mapping(self) -> mmap.mmap:
         return mmap.mmap(self.handle.fileno(), 0, access=mmap.ACCESS_COPY)
 
-    @cached_property
+    @property
     def leased(self) -> LeasedFile | None:
+        """Threads must get the same one. Two would share a lease, and the first to end it would expose the other."""
+        with self._lock:
+            return self._leased
+
+    @cached_property
+    def _leased(self) -> LeasedFile | None:
         leased = LeasedFile.of(self.handle.fileno())
         self._check_unchanged()
         return leased
@@ -115,7 +121,7 @@ class WeightsFile:
     def _read_some(self, buffer: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self.handle.fileno(), [buffer[: 1 << 30]], offset)  # macOS refuses 2 GiB
-        with self._seeking:
+        with self._lock:
             self.handle.seek(offset)
             return self.handle.readinto(buffer)
 
