@@ -171,5 +171,5 @@ class Dual:
 
     def clamp(self, min: float | None = None, max: float | None = None) -> Dual:
         y = self.value.clamp(min=min, max=max)
-        moved = (y - self.value).sign()
-        return Dual(y, (1.0 - moved * moved) * self.slope)
+        slope = self.slope if min is None else (y + -min).sign() * self.slope
+        return Dual(y, slope if max is None else (max - y).sign() * slope)
