@@ -6,6 +6,7 @@ malloc gives large blocks back at once. So blocks whose tensors have died wait h
 
 import math
 import mmap
+import sys
 import weakref
 
 import numpy as np
@@ -18,6 +19,10 @@ _CPU = torch.device("cpu")  # quicker than its name
 _SMALLEST, _LARGE = 1 << 20, 1 << 26
 _MOST_IDLE = {False: 512 << 20, True: 4 << 30}
 """For small blocks and for large ones. The system may take back the pages of a large one whenever it runs short."""
+
+_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
+# A Python that was built against old headers lacks this name, though Linux has had it since 4.5.
+_MADV_FREE = getattr(mmap, "MADV_FREE", 8 if sys.platform == "linux" else None)
 
 # Oldest first. Tensors die on any thread, at any moment, so every step on this is one atomic call.
 _idle: dict[int, mmap.mmap] = {}
@@ -56,13 +61,13 @@ def _take(size: int) -> mmap.mmap:
         raise MemoryError(
             f"the system refused {size:,} bytes; use fewer tokens at a time, or a smaller model."
         ) from None
-    _advise(block, "MADV_HUGEPAGE")
+    _advise(block, _MADV_HUGEPAGE)
     return block
 
 
 def _give_back(block: mmap.mmap) -> None:
     large = len(block) >= _LARGE
-    if len(block) > _MOST_IDLE[large] or (large and not _advise(block, "MADV_FREE")):
+    if len(block) > _MOST_IDLE[large] or (large and not _advise(block, _MADV_FREE)):
         return
     _idle[id(block)] = block
     total = 0
@@ -71,10 +76,12 @@ def _give_back(block: mmap.mmap) -> None:
             _idle.pop(key, None)
 
 
-def _advise(block: mmap.mmap, advice: str) -> bool:
+def _advise(block: mmap.mmap, advice: int | None) -> bool:
     """Not every system knows every advice."""
+    if advice is None:
+        return False
     try:
-        block.madvise(getattr(mmap, advice))
-    except (AttributeError, OSError):
+        block.madvise(advice)
+    except OSError:
         return False
     return True
