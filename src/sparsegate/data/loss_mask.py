@@ -10,10 +10,10 @@ take quadratic time.
 """
 
 import logging
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate
-from os.path import commonprefix
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from sparsegate.data.conversations import Conversation, Message, is_reply
@@ -140,7 +140,7 @@ class LossMasker:
             # two from the end of the last message on.
             marked = [*history[:-1], history[-1] | {"content": _MARK}]
             asked, answered = _after_mark(render.prompt(marked)), _after_mark(render.text([*marked, message]))
-            shared = len(commonprefix([asked, answered]))  # noqa: RUF071
+            shared = sum(takewhile(bool, map(operator.eq, asked, answered)))  # the length of their common start
             prompt, reply = prompt.removesuffix(asked[shared:]), answered[shared:]
         return prompt, reply + self._missing_stop(render, message, reply)
 
