@@ -36,7 +36,7 @@ def lacking():
         return [*entry.get("dispatch", ()), *entries.get(entry.get("structured_delegate"), {}).get("dispatch", ())]
 
     found = {name for name, each in entries.items() if not re.search(r"^$|\bMPS\b|Composite", " ".join(keys(each)))}
-    assert "take" in found or "linalg_eig" in found
+    assert "_add_relu.Tensor" in found  # it has a kernel for the CPU alone
     return {name for name in found if "for_cpu" not in name}  # torch itself picks another for MPS
 
 

@@ -92,9 +92,10 @@ def test_the_kernels_follow_from_a_row(format, width):
     assert error(functional.dequantize(weight), numbers) < 1e-6
     assert error(functional.embedding(ids, weight), numbers[ids]) < 1e-6
     for rows, backend in itertools.product((1, 2, 5, 29), ("cpu", "torch")):
-        # Rounding to bytes leaves these exact: one pair of each 128 takes the largest sum, and the others are small.
+        # Rounding to bytes leaves these exact: of each 128, one pair sets the scale, and the others are small.
+        # Its sum does so for codes of 8 bits, and its largest number for narrower ones.
         x = torch.randint(-7, 8, (rows, width)).float()
-        x[:, ::128], x[:, 1::128] = 100, -27
+        x[:, ::128], x[:, 1::128] = (100, -27) if format is SMALL else (127, -27)
         out = functional.linear(x.requires_grad_(), weight, backend=backend)
         assert error(out, x.double() @ numbers.T) < 1e-5, (rows, backend)
         out.backward(grad := torch.randn_like(out))
