@@ -23,7 +23,7 @@ from llvmlite.binding.targets import FeatureMap
 from sparsegate.functional import Activation, linear, quantize
 from sparsegate.kernels.cpu import epilogues, integers, isa, pairs, tasks
 from sparsegate.kernels.cpu.emit import Code
-from sparsegate.kernels.cpu.lanes import I64, Int
+from sparsegate.kernels.cpu.lanes import I64, Int, Lanes
 from sparsegate.kernels.cpu.runtime import Variant
 from sparsegate.kernels.quantization import FORMATS
 from tests.functional import cases, oracle
@@ -31,6 +31,24 @@ from tests.functional import cases, oracle
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for its own architecture only")
 
 
+def out_of_line(emulation):
+    """Emit an emulated instruction once and call it. LLVM takes minutes over the hundreds of copies in a tile."""
+
+    def call(code, *operands):
+        module, kinds = code.builder.module, [each.ir.type for each in operands]
+        name = f"{emulation.__name__}_{code.lanes}"
+        if name not in module.globals:
+            function = ir.Function(module, ir.FunctionType(kinds[0], kinds), name)
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            inner = Code(ir.IRBuilder(function.append_basic_block()), code.isa, None)
+            inner.builder.ret(emulation(inner, *(Lanes(inner.builder, each) for each in function.args)).ir)
+        return operands[0].like(code.builder.call(module.globals[name], [each.ir for each in operands]))
+
+    return call
+
+
+@out_of_line
 def add_pairs_in_fp32(code, total, left, right):
     def halves(value):
         bits, constant = value.bits()
@@ -82,6 +100,7 @@ def test_interleaved_gates_and_fp32_weights_under_autocast_match_the_oracle(dtyp
         )
 
 
+@out_of_line
 def add_bytes_one_by_one(code, total, codes, values):
     builder, (sums, constant) = code.builder, total.bits()
 
