@@ -5,7 +5,7 @@ import itertools
 import os
 import subprocess
 import sys
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -25,9 +25,18 @@ QUEUED = 4  # calls between two waits for the device
 SWEPT = {16: [32, 64, 128], 32: [64, 128, 256], 64: [64, 128, 256], 128: [128, 256]}  # columns, by rows
 
 
+@lru_cache(1)
+def quantized(layer):
+    """Each expert is a copy of the first, as in the layer itself."""
+    firsts = [functional.quantize(stack[:1], "int4") for stack in (layer.gate_up_proj, layer.down_proj)]
+    return [torch.cat([first] * len(layer.down_proj)) for first in firsts]
+
+
 def forward(name, layer, x, ids, weights):
     if name in ("triton", "torch"):
         return functional.experts(x, ids, weights, layer.gate_up_proj, layer.down_proj, backend=name)
+    if name == "int4":
+        return functional.experts(x, ids, weights, *quantized(layer))
     if name == "liger":
         from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
@@ -56,6 +65,14 @@ class Problem:
 
         return time_on(self.x.device, {name: partial(call, name) for name in names})
 
+    @torch.no_grad()
+    def replayed_seconds(self, name):
+        """A forward call inside a CUDA graph, where Python costs nothing."""
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for ids in self.routings:
+                forward(name, self.layer, self.x, ids, self.weights)
+        return time_on(self.x.device, {name: graph.replay}, budget=0.1)[name] / ROUTINGS
+
     def saved_bytes(self, name):
         """What a forward pass leaves allocated: its output, and all that it saves for backward."""
         before = torch.cuda.memory_allocated()
@@ -82,8 +99,8 @@ def make_layer(shape, device):
 
 def compare(options):
     trainers = ["triton", "torch", "grouped_mm", *(["liger"] if importlib.util.find_spec("liger_kernel") else [])]
-    decoders = ["triton", "torch", "grouped_mm", "batched_mm"]
-    source = torch.empty(2**30 if options.device.type == "cuda" else 2**20, dtype=torch.uint8, device=options.device)
+    decoders = ["triton", "int4", "torch", "grouped_mm", "batched_mm"]
+    source = torch.empty(2**30, dtype=torch.uint8, device=options.device)
     rate = 2 * len(source) / time_on(options.device, {"copy": source.clone})["copy"]
     training, decoding = [], []
     for shape in options.shape or SHAPES:
@@ -101,11 +118,14 @@ def compare(options):
             times = problem.seconds(decoders if copies_fit else decoders[:-1], training=False)
             floor = sum(len(ids.unique()) for ids in problem.routings) / ROUTINGS * size / rate
             cells = [f"{times[name] * 1e6:.0f}" if name in times else "" for name in decoders]
-            decoding.append([label, tokens, *cells, f"{floor / times['triton']:.0%}"])
+            replayed = [problem.replayed_seconds(name) for name in ("triton", "int4", "grouped_mm")]
+            cells += [f"{seconds * 1e6:.0f}" for seconds in replayed]
+            decoding.append([label, tokens, *cells, f"{floor / replayed[0]:.0%}"])
     print(f"TFLOP/s in bf16, at T = {options.tokens}. `triton` and `torch` are sparsegate's backends.")
     table(["D, F, E, K", "Pass", *trainers, "Memory held for backward, of grouped_mm's"], training)
     print(f"\nMicroseconds a forward call. Memory copies at {rate / 1e12:.2f} TB/s, reads and writes together.")
-    table(["D, F, E, K", "T", *decoders, "triton's share of that rate"], decoding)
+    graphs = [f"{name}, in a graph" for name in ("triton", "int4", "grouped_mm")]
+    table(["D, F, E, K", "T", *decoders, *graphs, "triton's share of that rate, in a graph"], decoding)
 
 
 def sweep(options):

@@ -9,6 +9,7 @@ import io
 import json
 import re
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.groups import Rows
+from sparsegate.kernels.quantization import FORMATS, QuantizedTensor
 from sparsegate.kernels.triton import tiles
 from sparsegate.kernels.triton.groups import TritonGroups
 
@@ -84,6 +86,11 @@ def cases(architecture):
             yield f"{dtype.itemsize * 8}-bit, {entry.matmul.rows} rows", steps(entry.matmul.rows, dtype)
     unusual = steps(16, torch.float16, EVERYTHING, torch.float32, extras=True)
     yield "unusual", {step: unusual[step] for step in ("activate", "activate_backward")}
+    for name in "int4", "q6_k", "mxfp4":
+        weight = QuantizedTensor(torch.empty(F, FORMATS[name].row_bytes(D), dtype=torch.uint8), FORMATS[name], D)
+        groups, x = TritonGroups.dense(x := torch.empty(1, D, dtype=torch.bfloat16), x.dtype), Rows(x)
+        unpack = partial(groups.matmul, [(x, weight[None])], None, torch.bfloat16)
+        yield name, {"unpack": unpack, "dequantize": partial(groups.dequantize, weight)}
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     yield "tf32", {"matmul": steps(64, torch.float32)["matmul"]}
 

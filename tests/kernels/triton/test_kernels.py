@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from sparsegate import functional
 from sparsegate.functional import Activation
+from sparsegate.kernels.quantization import FORMATS
 from tests.functional import cases, oracle
+from tests.kernels.quantization import test_ggml_formats as ggml
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("triton_kernels")
@@ -63,7 +65,8 @@ def test_the_sort_is_stable_and_its_tiles_cover_each_row_once(device, tokens, ch
     order = [pair for _, pair in live]
     assert tables.pair_of_row.tolist() == order + [0] * (rows - len(live))
     assert tables.row_of_pair.flatten().tolist() == [order.index(p) if p in order else rows for p in range(ids.numel())]
-    covered = [(e, row) for e, first, stop in tables.slots.tolist() for row in range(first, min(first + 16, stop))]
+    slots = tables.slots[1:].view(-1, 3)[: tables.slots[0]].tolist()
+    covered = [(e, row) for e, first, stop in slots for row in range(first, min(first + 16, stop))]
     assert covered == [(expert, row) for row, (expert, _) in enumerate(live)]
 
 
@@ -102,6 +105,33 @@ def test_a_dense_layer_matches_torch(device):
     tensors = {"x": torch.randn(70, 24), "weight": torch.randn(40, 24), "bias": torch.randn(40)}
     ours, reference = partial(functional.linear, backend="triton"), lambda x, weight, bias: x @ weight.T + bias
     oracle.assert_matches(ours, reference, {name: each.to(device) for name, each in tensors.items()}, torch.float32)
+
+
+@pytest.mark.parametrize("name", ggml.NAMES)
+@pytest.mark.parametrize("rows", [3, 20], ids=["in the matmul", "beforehand"])
+def test_ggml_blocks_are_decoded_as_the_gguf_package_does(device, launches, name, rows):
+    weight, numbers = ggml.random_weight(name, 37, 288 if FORMATS[name].block == 32 else 512)
+    x = torch.randn(rows, weight.shape[1])
+    out = functional.linear(x.to(device), weight.to(device), backend="triton")
+    assert ggml.error(out.cpu(), x.double() @ numbers.T) < 1e-5
+    assert [each["table"] is not None for name, each in launches if name == "multiply"] == [rows == 3]
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "dtype"),
+    [
+        ("int4", 3, torch.float32),
+        ("int8", 3, torch.bfloat16),
+        ("int4", 40, torch.bfloat16),
+        ("int8", 40, torch.float32),
+    ],
+)
+def test_lora_on_quantised_experts_matches_the_oracle_on_their_numbers(device, kind, tokens, dtype):
+    ids, tensors = cases.make(tokens, d=160, f=32, e=2, dtype=dtype, bias=True, rank=2, device=device)
+    stacks = {name: functional.quantize(tensors.pop(name), kind) for name in ("up", "down")}
+    numbers = {name: functional.dequantize(stack).cpu().double() for name, stack in stacks.items()}
+    reference = partial(oracle.experts, ids, oracle.ACTIVATIONS["swiglu"], **numbers)
+    oracle.assert_matches(partial(cases.call, ids, backend="triton", **stacks), reference, tensors, dtype)
 
 
 def test_fp32_is_true_fp32_unless_torch_is_told_otherwise(device, launches):

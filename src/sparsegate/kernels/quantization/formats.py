@@ -36,7 +36,7 @@ class Block(Protocol):
 
 
 class Unpacked(NamedTuple):
-    """A block's codes in order, in pieces of 16 bytes or a higher power of two, and the numbers of each scale's run."""
+    """A block's codes in order, in equal pieces of 16 bytes or more, and the numbers of each scale's run."""
 
     codes: Sequence[Any]
     scales: Sequence[Any]

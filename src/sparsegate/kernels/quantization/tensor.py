@@ -171,7 +171,7 @@ def quantize(weight: Tensor, kind: str) -> QuantizedTensor:
             share_cores()
             numbers = torch.nn.functional.pad(rows.float(), (0, size // format.block_bytes * format.block - width))
             if format.rotated:
-                numbers = (numbers.unflatten(1, (-1, ROTATED)) @ _rotation(weight.device)).flatten(1)
+                numbers = (numbers.unflatten(1, (-1, ROTATED)) @ rotation(weight.device)).flatten(1)
             target.copy_(format.pack(numbers.unflatten(1, (-1, format.block))).flatten(1))
     return out
 
@@ -189,11 +189,11 @@ def dequantize(weight: Tensor) -> Tensor:
     numbers = (numbers - torch.stack(list(minimums), -2) if minimums else numbers).flatten(-3)
     if format.rotated:
         with torch.autocast(weight.device.type, enabled=False):
-            numbers = (numbers.unflatten(-1, (-1, ROTATED)) @ _rotation(weight.device).T).flatten(-2)
+            numbers = (numbers.unflatten(-1, (-1, ROTATED)) @ rotation(weight.device).T).flatten(-2)
     return numbers[..., : weight.shape[-1]]
 
 
-def _rotation(device: torch.device) -> Tensor:
+def rotation(device: torch.device) -> Tensor:
     return torch.from_numpy(_ROTATION).to(device)
 
 

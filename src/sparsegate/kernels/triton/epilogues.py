@@ -1,12 +1,14 @@
-"""What becomes of a finished tile of a matmul.
+"""What becomes of a finished tile of a matmul, a strip of columns at a time.
 
-Each takes the fp32 sums, the tile's rows (64-bit) and which of them are live, its place among the column tiles, the
-count of the matmul's columns, and contiguous buffers. With the gate's columns first, a gated matmul has two sums, for
-the same columns of each half, and `columns` counts one half. Otherwise `second` is ignored.
+An epilogue takes a strip's fp32 sums. With the gate's columns first, a gated matmul has `second` sums, for the same
+columns of its other half. `place` is the strip's first row, the row after its expert's last, and its first column. Each
+of the `outputs` is a matrix and its map. Pre-activations and their gradient come as a matrix for each half, if they
+have halves.
 """
 
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import to_ragged_indices
 
 from sparsegate.kernels.activations import Activation
 
@@ -18,10 +20,81 @@ def layout(activation: Activation) -> int:
 
 
 @triton.jit
-def _block(row, live, stride, tile, columns, COLUMNS: tl.constexpr):
-    """The offsets of a tile in a buffer, and which lie inside it."""
-    column = (tile * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    return row[:, None] * stride + column, live[:, None] & (column < columns)
+def finish(
+    total, place, outputs, inputs,
+    EPILOGUE: tl.constexpr, FORMULA: tl.constexpr, LAYOUT: tl.constexpr, PARTS: tl.constexpr, STRIP: tl.constexpr,
+):  # fmt: skip
+    if PARTS == 2:
+        first, second = _halves(total)
+    else:
+        first, second = total, total
+    share = _by_strips(first, second, place, outputs, inputs, EPILOGUE, FORMULA, LAYOUT, STRIP)
+    if inputs is not None:  # going back, each tile has a share of the routing weights' gradient
+        _write((inputs.shares, None), (place[0], place[1], place[2] // first.shape[1]), share[:, None])
+
+
+@triton.jit
+def _by_strips(
+    total, second, place, outputs, inputs,
+    EPILOGUE: tl.constexpr, FORMULA: tl.constexpr, LAYOUT: tl.constexpr, STRIP: tl.constexpr,
+):  # fmt: skip
+    """A whole tile's results would fit neither the registers nor what the operands leave of shared memory."""
+    if total.shape[1] > STRIP:
+        left, right = _halves(total)
+        second_left, second_right = _halves(second)
+        further = place[0], place[1], place[2] + left.shape[1]
+        share = _by_strips(left, second_left, place, outputs, inputs, EPILOGUE, FORMULA, LAYOUT, STRIP)
+        share += _by_strips(right, second_right, further, outputs, inputs, EPILOGUE, FORMULA, LAYOUT, STRIP)
+    else:
+        share = EPILOGUE(total, second, place, outputs, inputs, FORMULA, LAYOUT)
+    return share
+
+
+@triton.jit
+def store(total, second, place, outputs, inputs, FORMULA: tl.constexpr, LAYOUT: tl.constexpr):
+    _write(outputs[0], place, total)
+    return 0
+
+
+@triton.jit
+def activate(total, second, place, outputs, inputs, FORMULA: tl.constexpr, LAYOUT: tl.constexpr):
+    """Writes the activation and, if they are kept, the pre-activations. It reads those rounded, as backward will."""
+    gate, up = total.to(outputs[0][0].start.dtype.element_ty), second.to(outputs[0][0].start.dtype.element_ty)
+    _write(outputs[1], place, gate)
+    _write(outputs[2], place, up)
+    if LAYOUT == INTERLEAVED:
+        gate, up = _unzip(gate)
+        place = place[0], place[1], place[2] // 2
+    _write(outputs[0], place, FORMULA(gate.to(tl.float32), up.to(tl.float32)))
+    return 0
+
+
+@triton.jit
+def activate_backward(grad, second, place, outputs, inputs, FORMULA: tl.constexpr, LAYOUT: tl.constexpr):
+    """Writes the weighted activation and the gradient of the pre-activations. Returns that of the routing weights."""
+    zipped = place[0], place[1], 2 * place[2]
+    if LAYOUT == INTERLEAVED:
+        gate, up = _unzip(_read(inputs.gate, zipped, grad.shape[0], 2 * grad.shape[1]))
+    else:
+        gate = _read(inputs.gate, place, grad.shape[0], grad.shape[1])
+        up = _read(inputs.up, place, grad.shape[0], grad.shape[1])
+    value, by_gate, by_up = FORMULA(gate.to(tl.float32), up.to(tl.float32))
+    row = place[0] + tl.arange(0, grad.shape[0])
+    weight = tl.load(inputs.weights + row, row < place[1], other=0.0)[:, None]
+    share = tl.sum(grad * value, 1)  # past the last column `grad` is zero
+    _write(outputs[0], place, value * weight)
+    grad *= weight
+    if LAYOUT == INTERLEAVED:
+        _write(outputs[1], zipped, tl.interleave(grad * by_gate, grad * by_up))
+    else:
+        _write(outputs[1], place, grad * by_gate)
+        _write(outputs[2], place, grad * by_up)
+    return share
+
+
+@triton.jit
+def _halves(both):
+    return tl.split(tl.permute(tl.reshape(both, (both.shape[0], 2, both.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit
@@ -30,67 +103,24 @@ def _unzip(both):
 
 
 @triton.jit
-def store(total, second, row, live, tile, columns, buffers, FORMULA: tl.constexpr, LAYOUT: tl.constexpr):
-    at, inside = _block(row, live, columns, tile, columns, total.shape[1])
-    tl.store(buffers[0] + at, total, inside)
+def _block(matrix, place, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The addresses of a block, and which are its expert's and inside the matrix."""
+    row, column = (place[0] + tl.arange(0, ROWS))[:, None], (place[2] + tl.arange(0, COLUMNS))[None, :]
+    return matrix.start + row.to(tl.int64) * matrix.stride + column, (row < place[1]) & (column < matrix.width)
 
 
 @triton.jit
-def activate(total, second, row, live, tile, columns, buffers, FORMULA: tl.constexpr, LAYOUT: tl.constexpr):
-    """Buffers: the activation, its width and, if kept, the pre-activations. It reads them rounded, as backward will."""
-    hidden, width = buffers[0], buffers[1]
-    gate, up = total.to(hidden.dtype.element_ty), second.to(hidden.dtype.element_ty)
-    if len(buffers) == 3:
-        at, inside = _block(row, live, width if LAYOUT == UNGATED else 2 * width, tile, columns, total.shape[1])
-        tl.store(buffers[2] + at, gate, inside)
-        if LAYOUT == HALVES:
-            tl.store(buffers[2] + width + at, up, inside)
-    if LAYOUT == INTERLEAVED:
-        gate, up = _unzip(gate)
-    at, inside = _block(row, live, width, tile, width, gate.shape[1])
-    tl.store(hidden + at, FORMULA(gate.to(tl.float32), up.to(tl.float32)), inside)
+def _read(matrix, place, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    at, inside = _block(matrix, place, ROWS, COLUMNS)
+    return tl.load(at, inside, other=0.0)
 
 
 @triton.jit
-def activate_backward(grad, second, row, live, tile, columns, buffers, FORMULA: tl.constexpr, LAYOUT: tl.constexpr):
-    """Buffers: `pre` and the routing weights, then the results, with a share of the weights' gradient per tile."""
-    pre, weights, d_pre, weighted, d_weights = buffers
-    weight = tl.load(weights + row, live, other=0.0)
-    share = _back_by_strips(grad, weight, row, live, tile, columns, pre, d_pre, weighted, FORMULA, LAYOUT)
-    tl.store(d_weights + row * tl.cdiv(columns, grad.shape[1]) + tile, share, live)
-
-
-@triton.jit
-def _back_by_strips(
-    grad, weight, row, live, tile, columns, pre, d_pre, weighted, FORMULA: tl.constexpr, LAYOUT: tl.constexpr
-):
-    """A whole tile's values and slopes would not fit the registers, so it is halved until they do."""
-    if grad.shape[1] > (16 if LAYOUT == INTERLEAVED else 32) and grad.shape[0] * grad.shape[1] > 2048:
-        left, right = tl.split(tl.permute(tl.reshape(grad, (grad.shape[0], 2, grad.shape[1] // 2)), (0, 2, 1)))
-        share = _back_by_strips(left, weight, row, live, 2 * tile, columns, pre, d_pre, weighted, FORMULA, LAYOUT)
-        share += _back_by_strips(right, weight, row, live, 2 * tile + 1, columns, pre, d_pre, weighted, FORMULA, LAYOUT)
-    else:
-        share = _back(grad, weight, row, live, tile, columns, pre, d_pre, weighted, FORMULA, LAYOUT)
-    return share
-
-
-@triton.jit
-def _back(grad, weight, row, live, tile, columns, pre, d_pre, weighted, FORMULA: tl.constexpr, LAYOUT: tl.constexpr):
-    own, own_inside = _block(row, live, columns, tile, columns, grad.shape[1])
-    if LAYOUT == INTERLEAVED:
-        at, inside = _block(row, live, 2 * columns, tile, 2 * columns, 2 * grad.shape[1])
-        gate, up = _unzip(tl.load(pre + at, inside, other=0.0))
-    else:
-        at, inside = _block(row, live, 2 * columns if LAYOUT == HALVES else columns, tile, columns, grad.shape[1])
-        gate = tl.load(pre + at, inside, other=0.0)
-        up = tl.load(pre + columns + at, inside, other=0.0) if LAYOUT == HALVES else gate
-    value, by_gate, by_up = FORMULA(gate.to(tl.float32), up.to(tl.float32))
-    tl.store(weighted + own, value * weight[:, None], own_inside)
-    scaled = grad * weight[:, None]
-    if LAYOUT == INTERLEAVED:
-        tl.store(d_pre + at, tl.interleave(scaled * by_gate, scaled * by_up), inside)
-    else:
-        tl.store(d_pre + at, scaled * by_gate, inside)
-        if LAYOUT == HALVES:
-            tl.store(d_pre + columns + at, scaled * by_up, inside)
-    return tl.sum(tl.where(own_inside, grad * value, 0.0), 1)
+def _write(output, place, values):
+    if output[1] is not None:
+        i, j, row = to_ragged_indices(place[0], place[1] - place[0], 0)
+        block = tl.reshape(values.to(output[1].dtype), (1, 1, values.shape[0], values.shape[1]))
+        output[1].store([i, j, row, place[2]], block)
+    elif output[0] is not None:
+        at, inside = _block(output[0], place, values.shape[0], values.shape[1])
+        tl.store(at, values, inside)

@@ -8,8 +8,18 @@ from torch import Tensor
 
 from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.groups import Groups, Rows, Term
-from sparsegate.kernels.triton import epilogues, formulas, matmul, pairs, tiles
-from sparsegate.kernels.triton.operands import Matrix, Stack, launch, precision, tensor_map
+from sparsegate.kernels.quantization import QuantizedTensor, is_quantized, stored
+from sparsegate.kernels.triton import epilogues, formulas, matmul, pairs, quantized, tiles
+from sparsegate.kernels.triton.operands import (
+    Matrix,
+    Saved,
+    Stack,
+    is_mappable,
+    launch,
+    precision,
+    ragged_map,
+    tensor_map,
+)
 from sparsegate.kernels.triton.tiles import Tile
 
 MAX_PAIRS = 2**30
@@ -18,10 +28,13 @@ MAX_PAIRS = 2**30
 MAX_UNSORTED = pairs.FEW.value
 
 _FEW_ROWS = 16
+_HALVES = epilogues.HALVES.value
 
 
 class TritonGroups(Groups):
     """Few pairs are sorted only once a step needs the tables, which in a forward pass none does."""
+
+    reads_quantized = True
 
     def __init__(self, ids: Tensor, experts: int, rows: int, dtype: torch.dtype) -> None:
         if ids.numel() > MAX_PAIRS:
@@ -40,9 +53,7 @@ class TritonGroups(Groups):
 
     @classmethod
     def dense(cls, like: Tensor, dtype: torch.dtype) -> Groups:
-        self = cls(like.new_zeros((), dtype=torch.int32).expand(len(like), 1), 1, len(like), dtype)
-        self.tables = pairs.in_order(self.rows, self.tiles.matmul.rows, self.device)
-        return self
+        return cls.sort(like.new_zeros(len(like), 1, dtype=torch.int32), 1, len(like), dtype)
 
     @property
     def row_of_pair(self) -> Tensor:  # type: ignore[override]
@@ -58,18 +69,18 @@ class TritonGroups(Groups):
 
     def matmul(self, terms: Sequence[Term], bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         out = self._empty(terms[0][1].shape[1], dtype)
-        self._multiply(self._tile("matmul", terms), terms, bias, epilogues.store, (out,))
+        self._multiply(self._tile("matmul", terms), terms, bias, epilogues.store, [out])
         return out
 
     def activate(
         self, terms: Sequence[Term], bias: Tensor | None, activation: Activation, keep: bool
     ) -> tuple[Tensor, Tensor | None]:
         columns, layout = terms[0][1].shape[1], epilogues.layout(activation)
-        width = columns // activation.inputs
-        hidden, pre = self._empty(width, self.dtype), self._empty(columns, self.dtype) if keep else None
-        buffers = (hidden, width, pre) if keep else (hidden, width)
-        tile, paired = self._tile("activate", terms), layout == epilogues.HALVES.value
-        self._multiply(tile, terms, bias, epilogues.activate, buffers, formulas.value(activation), layout, paired)
+        hidden = self._empty(columns // activation.inputs, self.dtype)
+        pre = self._empty(columns, self.dtype) if keep else None
+        outputs, parts = [hidden] if pre is None else [hidden, *_parts(pre, layout)], 1 + (layout == _HALVES)
+        tile, formula = self._tile("activate", terms), formulas.value(activation)
+        self._multiply(tile, terms, bias, epilogues.activate, outputs, None, formula, layout, parts)
         return hidden, pre
 
     def activate_backward(
@@ -78,32 +89,46 @@ class TritonGroups(Groups):
         width, tile = terms[0][1].shape[1], self._tile("activate_backward", terms)
         d_pre, weighted = self._empty(pre.shape[1], self.dtype), self._empty(width, self.dtype)
         shares = self._empty(-(-width // tile.columns), torch.float32)
-        buffers = pre.contiguous(), weights.contiguous(), d_pre, weighted, shares
         formula, layout = formulas.value_and_slopes(activation), epilogues.layout(activation)
-        self._multiply(tile, terms, None, epilogues.activate_backward, buffers, formula, layout)
+        if activation.interleaved:  # a strip reads and writes twice its columns
+            tile = tile._replace(strip=tile.strip // 2)
+        parts, outputs = _parts(pre, layout), [weighted, *_parts(d_pre, layout)]
+        saved = Saved(Matrix.of(parts[0]), Matrix.of(parts[-1]), weights.contiguous(), Matrix.of(shares))
+        self._multiply(tile, terms, None, epilogues.activate_backward, outputs, saved, formula, layout)
         return d_pre, weighted, shares.sum(1)
 
     def weight_gradient(self, left: Rows, right: Rows, dtype: torch.dtype) -> Tensor:
         height, width = left.tensor.shape[1], right.tensor.shape[1]
         tile, tables = self.tiles.weight_gradient, self._sorted()
         out = torch.empty(self.experts, height, width, dtype=dtype, device=self.device)
-        high, wide = tiles.fit(tile.rows, height), tiles.fit(tile.columns, width)
+        high, wide = (tile.columns, tile.rows) if right.by_token else (tile.rows, tile.columns)
+        high, wide = tiles.fit(high, height), tiles.fit(wide, width)
+
+        def operand(rows: Rows, side: int) -> tuple[Matrix, Any]:
+            tensor = rows.tensor.to(self.dtype)
+            return Matrix.of(tensor), ragged_map(tensor, [tile.depth, side]) if tile.tma and not rows.by_token else None
+
         launch(
             matmul.weight_gradient,
             self.experts * -(-height // high) * -(-width // wide),
             self.device,
-            tables.offsets,
-            *(Matrix.of(left.tensor.to(self.dtype)), tables.token_of_row if left.by_token else None),
-            *(Matrix.of(right.tensor.to(self.dtype)), tables.token_of_row if right.by_token else None),
-            *(out, height, width, high, wide, tile.depth, precision(self.dtype)),
+            *(tables.offsets, tables.token_of_row, *operand(left, high), *operand(right, wide)),
+            *(out, tensor_map(out, [1, high, wide]) if tile.stores else None, left.by_token, right.by_token),
+            *(high, wide, tile.depth, tile.persistent, precision(self.dtype)),
             num_warps=tile.warps,
             # Triton shares the stages between a load and the load of its addresses.
-            num_stages=2 * tile.stages - 1 if left.by_token or right.by_token else tile.stages,
+            num_stages=2 * tile.stages - 1
+            if (left.by_token or right.by_token) and not tile.persistent
+            else tile.stages,
+            maxnreg=tile.registers,
         )
         return out
 
     def combine(self, rows: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
         return pairs.combine(rows, weights, self.ids, self.experts, self.tables, dtype)
+
+    def dequantize(self, stack: QuantizedTensor) -> Tensor:
+        return quantized.dequantize(stack, self.dtype)
 
     def _sorted(self) -> pairs.Tables:
         if self.tables is None:
@@ -114,11 +139,15 @@ class TritonGroups(Groups):
         return torch.empty(self.rows, columns, dtype=dtype, device=self.device)
 
     def _stack(self, stack: Tensor) -> Tensor:
-        """Under autocast, few rows convert the weights as they read them. Many repay a converted copy."""
-        return stack if self.few_rows else stack.to(self.dtype)
+        """Few rows convert or decode the weights as they read them. Many repay a copy in their own dtype."""
+        if self.few_rows:
+            return stack
+        return self.dequantize(stack) if is_quantized(stack) else stack.to(self.dtype)
 
     def _tile(self, step: str, terms: Sequence[Term]) -> Tile:
         stack = terms[0][1]
+        if self.few_rows and is_quantized(stack):
+            return tiles.QUANTIZED
         wider = self.few_rows and stack.itemsize > self.dtype.itemsize
         tile: Tile = getattr(tiles.choose(self.device, stack.itemsize, _FEW_ROWS) if wider else self.tiles, step)
         columns = tiles.fit(tile.columns, stack.shape[1])
@@ -130,40 +159,61 @@ class TritonGroups(Groups):
         terms: Sequence[Term],
         bias: Tensor | None,
         epilogue: Any,
-        buffers: tuple[Any, ...],
+        outputs: list[Tensor],
+        saved: Saved | None = None,
         formula: Any = None,
         layout: int = 0,
-        paired: bool = False,
+        parts: int = 1,
     ) -> None:
-        """Launch `matmul.multiply`. If `paired`, half of a tile's columns come from each half of the stack."""
+        """Launch `matmul.multiply`. A tile takes an equal share of its columns from each of the stack's `parts`."""
         (rows, stack), *others = terms
         left, stack = rows.tensor.to(self.dtype), self._stack(stack)
-        columns, wide = stack.shape[1] // (1 + paired), tile.columns // (1 + paired)
+        columns, wide = stack.shape[1] // parts, tile.columns // parts
+        table = unpacking = None
+        if is_quantized(stack):
+            unpack, table = quantized.unpacking(stack.format, self.device)
+            unpacking = unpack, stack.format.block, stack.format.block_bytes
+            left = quantized.rotated(left) if stack.format.rotated else left
         thin: tuple[Matrix | None, Stack | None] = None, None
         if others:
             ((thin_rows, thin_stack),) = others
             thin = Matrix.of(thin_rows.tensor), Stack.of(self._stack(thin_stack))
 
         left_map = stack_map = None
-        by_columns = tile.tma and stack.stride(2) != 1
+        by_columns, strip = tile.tma and stack.stride(2) != 1, min(tile.strip, wide)
         if tile.tma and not rows.by_token:
             left_map = tensor_map(left, [tile.rows, tile.depth])
-        if by_columns and not (paired and columns * stack.itemsize % 16):  # a block starts on 16 bytes
-            stack_map = tensor_map(stack.mT, [1, tile.depth, wide])
+        if by_columns:
+            stack_map = tensor_map(stack.mT.unflatten(2, (parts, columns)), [1, tile.depth, parts, wide])
         elif tile.tma:
-            stack_map = tensor_map(stack, [1, wide, tile.depth])
+            stack_map = tensor_map(stack.unflatten(1, (parts, columns)), [1, parts, wide, tile.depth])
+        written: list[Any] = [None] * 6
+        for i, each in enumerate(outputs):
+            written[2 * i] = Matrix.of(each)
+            if tile.stores and each.dtype == self.dtype and columns:
+                written[2 * i + 1] = ragged_map(each, [tile.rows, strip * each.shape[1] // columns])
+        is_plain = not others and stack_map is not None and (not tile.stores or all(written[1 : 2 * len(outputs) : 2]))
+        persistent = tile.persistent and is_plain and is_mappable(left)
 
         tables = self.tables
-        count = tables.slots.shape[0] if tables else self.rows
+        programs = (tables.slots.shape[0] // 3 if tables else self.rows) * -(-columns // wide)
         launch(
             matmul.multiply,
-            count * -(-columns // wide) if self.rows else 0,
+            min(programs, tiles.multiprocessors(self.device) * (2 if tile.registers else 1))
+            if persistent
+            else programs,
             self.device,
             *((tables.slots, tables.token_of_row, None) if tables else (None, None, self.ids)),
-            *(count, self.ids.shape[1], self.experts),
-            *(Matrix.of(left), left_map, Stack.of(stack), stack_map, *thin),
-            *(None if bias is None else Matrix.of(bias), columns, buffers, epilogue, formula, layout),
-            *(tile.rows, wide, tile.depth, rows.by_token, paired, by_columns, precision(self.dtype)),
+            *(self.rows, self.ids.shape[1], self.experts),
+            *(Matrix.of(left), left_map, Stack.of(stored(stack)), stack_map, table, *thin),
+            *(None if bias is None else Matrix.of(bias), columns, saved, *written),
+            *(epilogue, formula, layout, unpacking, tile.rows, tile.columns, tile.depth, strip),
+            *(rows.by_token, parts, by_columns, persistent, precision(self.dtype)),
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
         )
+
+
+def _parts(pre: Tensor, layout: int) -> Sequence[Tensor]:
+    return pre.tensor_split(2, 1) if layout == _HALVES else [pre]

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sparsegate.kernels.storage import address
@@ -14,12 +15,13 @@ class Matrix(NamedTuple):
 
     start: Tensor
     stride: int
+    width: int
 
     @staticmethod
     def of(tensor: Tensor) -> "Matrix":
         address(tensor)  # a read through a freed tensor would end the process's use of the GPU
         tensor = tensor if tensor.stride(1) == 1 else tensor.contiguous()
-        return Matrix(tensor, tensor.stride(0))
+        return Matrix(tensor, tensor.stride(0), tensor.shape[1])
 
 
 class Stack(NamedTuple):
@@ -29,26 +31,41 @@ class Stack(NamedTuple):
     expert_stride: int
     column_stride: int
     depth_stride: int
-    depth: int
 
     @staticmethod
     def of(tensor: Tensor) -> "Stack":
         address(tensor)
-        experts, columns, depth = tensor.stride()
-        return Stack(tensor, experts, columns, depth, tensor.shape[2])
+        return Stack(tensor, *tensor.stride())
+
+
+class Saved(NamedTuple):
+    """What going back through an activation reads, and where its tiles leave their shares."""
+
+    gate: Matrix
+    up: Matrix
+    weights: Tensor
+    shares: Matrix
+
+
+def is_mappable(tensor: Tensor) -> bool:
+    """Whether the copy engine can address a tensor."""
+    shape, strides = tensor.shape, tensor.stride()
+    nested = all(outer >= size * inner for outer, size, inner in zip(strides, shape[1:], strides[1:], strict=False))
+    aligned = tensor.data_ptr() % 16 == 0 and all(stride * tensor.itemsize % 16 == 0 for stride in strides[:-1])
+    return tensor.numel() > 0 and strides[-1] == 1 and nested and aligned
 
 
 def tensor_map(tensor: Tensor, block: list[int]) -> TensorDescriptor | None:
-    """A descriptor through which the copy engine reads blocks, with zeros past the edges; None if it cannot.
+    """A descriptor through which the copy engine moves blocks, with zeros past the edges; None if it cannot.
 
     It is made on the host. One made in the kernel needs Triton's allocator, which autograd's thread does not inherit.
     """
-    shape, strides = list(tensor.shape), list(tensor.stride())
-    nested = all(outer >= size * inner for outer, size, inner in zip(strides, shape[1:], strides[1:], strict=False))
-    aligned = tensor.data_ptr() % 16 == 0 and all(stride * tensor.itemsize % 16 == 0 for stride in strides[:-1])
-    if tensor.numel() and strides[-1] == 1 and nested and aligned:
-        return TensorDescriptor(tensor, shape, strides, block)
-    return None
+    return TensorDescriptor.from_tensor(tensor, block) if is_mappable(tensor) else None
+
+
+def ragged_map(matrix: Tensor, block: list[int]) -> TensorDescriptor | None:
+    """A `tensor_map` whose last row is given at each use, so that a block ends with its expert's rows."""
+    return create_ragged_descriptor(matrix, block) if is_mappable(matrix) else None
 
 
 def precision(dtype: torch.dtype) -> str:
@@ -60,4 +77,4 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     """Run on the device's current stream. Grids have one axis, since the other two end at 65,535."""
     if programs:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):  # Triton takes the current device
-            kernel[(programs,)](*arguments, **options)
+            kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)

@@ -1,7 +1,7 @@
 """Sorting pairs by expert, finding a program's rows, and summing rows by token.
 
 The sort is a counting sort. Rows are then cut into tiles, none of which spans two experts, and each tile gets a *slot*
-in a table. The host knows only a bound on the slots, so it launches that many and the empty ones exit.
+in a table. The host knows only a bound on the slots, so programs past the filled ones exit.
 
 Up to `FEW` pairs need no sort: a program reads every id and counts for itself what the tables would have said.
 """
@@ -26,7 +26,7 @@ class Tables(NamedTuple):
     pair_of_row: Tensor  # [R]
     token_of_row: Tensor  # [R]
     offsets: Tensor  # [E + 1]: each expert's first row, and the count of live rows
-    slots: Tensor  # [S, 3]: expert, first row, and the row after the expert's last
+    slots: Tensor  # how many are filled, then each one's expert, first row, and the row after the expert's last
 
 
 @triton.jit
@@ -66,20 +66,33 @@ def _place(ids, ends, row_of_pair, pair_of_row, token_of_row, pairs, choices, ex
     tl.store(token_of_row + row, tl.where(live, pair // choices, 0), (pair < pairs) & fits)
 
 
+@triton.jit
+def _first_row(ends, expert, chunks, rows):
+    return tl.minimum(tl.load(ends + expert.to(tl.int64) * chunks - 1, expert > 0, other=0), rows)
+
+
 @triton.jit(do_not_specialize=["chunks", "experts", "rows"])
 def _cut(ends, offsets, slots, chunks, experts, rows, ROWS: tl.constexpr):
-    """An expert's slots start at `start // ROWS + expert`, which leaves room for a part-filled tile of each."""
+    """Each expert's slots follow those of the one before. "No expert" has none, and writes how many there are."""
     expert = tl.program_id(0)
-    start = tl.minimum(tl.load(ends + expert.to(tl.int64) * chunks - 1, expert > 0, other=0), rows)
-    stop = tl.minimum(tl.load(ends + (expert + 1).to(tl.int64) * chunks - 1), rows)
+    start, stop = _first_row(ends, expert, chunks, rows), _first_row(ends, expert + 1, chunks, rows)
     tl.store(offsets + expert, start)
-    count = stop // ROWS - start // ROWS + (expert < experts).to(tl.int32)
-    for first in range(0, count, 128):
-        tile = first + tl.arange(0, 128)
-        slot = slots + 3 * (start // ROWS + expert + tile)
-        tl.store(slot, expert, tile < count)
-        tl.store(slot + 1, start + tile * ROWS, tile < count)
-        tl.store(slot + 2, tl.where(expert < experts, stop, 0), tile < count)
+    before = tl.zeros((256,), tl.int32)
+    for first in range(0, expert, 256):
+        each = first + tl.arange(0, 256)
+        last = _first_row(ends, tl.minimum(each + 1, expert), chunks, rows)
+        before += tl.cdiv(last - _first_row(ends, tl.minimum(each, expert), chunks, rows), ROWS)
+    filled = tl.sum(before)
+    if expert == experts:
+        tl.store(slots, filled)
+    else:
+        count = tl.cdiv(stop - start, ROWS)
+        for first in range(0, count, 128):
+            tile = first + tl.arange(0, 128)
+            slot = slots + 1 + 3 * (filled + tile)
+            tl.store(slot, expert, tile < count)
+            tl.store(slot + 1, start + tile * ROWS, tile < count)
+            tl.store(slot + 2, stop, tile < count)
 
 
 def sort(ids: Tensor, experts: int, rows: int, tile_rows: int) -> Tables:
@@ -91,25 +104,20 @@ def sort(ids: Tensor, experts: int, rows: int, tile_rows: int) -> Tables:
     ends = counts.cumsum(0, dtype=torch.int32)
     places = ids.new_empty(ids.shape, dtype=torch.int64), ends.new_empty(rows), ends.new_empty(rows)
     launch(_place, chunks, device, ids, ends, *places, pairs, max(ids.shape[1], 1), experts, rows, **_ASSERTING)
-    return Tables(*places, *_cut_into_tiles(ends, experts, rows, tile_rows))
+    offsets, slots = ends.new_empty(experts + 1), ends.new_empty(1 + 3 * (rows // tile_rows + min(experts, rows)))
+    launch(_cut, experts + 1, device, ends, offsets, slots, chunks, experts, rows, tile_rows)
+    return Tables(*places, offsets, slots)
 
 
-def in_order(rows: int, tile_rows: int, device: torch.device) -> Tables:
-    """The tables of one expert that takes every row."""
-    order, ends = torch.arange(rows, device=device), torch.full((2,), rows, dtype=torch.int32, device=device)
-    return Tables(order[:, None], order, order, *_cut_into_tiles(ends, 1, rows, tile_rows))
-
-
-def _cut_into_tiles(ends: Tensor, experts: int, rows: int, tile_rows: int) -> tuple[Tensor, Tensor]:
-    offsets, slots = ends.new_empty(experts + 1), ends.new_empty(rows // tile_rows + experts, 3)
-    launch(_cut, experts + 1, ends.device, ends, offsets, slots, len(ends) // (experts + 1), experts, rows, tile_rows)
-    return offsets, slots
+@triton.jit
+def filled_slots(slots):
+    return tl.load(slots)
 
 
 @triton.jit
 def sorted_tile(slots, slot):
-    """A slot's expert, first row, and the row after the expert's last. It is empty unless the first is the lesser."""
-    return tl.load(slots + 3 * slot), tl.load(slots + 3 * slot + 1), tl.load(slots + 3 * slot + 2)
+    """A slot's expert, first row, and the row after the expert's last."""
+    return tl.load(slots + 3 * slot + 1), tl.load(slots + 3 * slot + 2), tl.load(slots + 3 * slot + 3)
 
 
 @triton.jit

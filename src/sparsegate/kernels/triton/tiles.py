@@ -15,6 +15,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     tma: bool = False  # whether Hopper's copy engine fetches the operands that are not gathered
+    strip: int = 32
+    stores: bool = False
+    persistent: bool = False
+    registers: int | None = None
 
 
 class Tiles(NamedTuple):
@@ -40,6 +44,9 @@ _FP32 = [
     _alike(Tile(64, 64, 16, 8, 3), weight_gradient=Tile(64, 64, 16, 4, 3)),
 ]
 
+QUANTIZED = Tile(16, 32, 256, 4, 1)
+"""For few rows on quantised weights. Its depth holds any block. Single bytes cannot be fetched ahead."""
+
 TABLE: dict[tuple[int, int], list[Tiles]] = {
     (80, 2): [
         *_FEW_ROWS,
@@ -50,10 +57,10 @@ TABLE: dict[tuple[int, int], list[Tiles]] = {
         *_FEW_ROWS,
         _alike(Tile(64, 128, 64, 4, 4, tma=True), weight_gradient=Tile(128, 128, 32, 8, 3)),
         Tiles(
-            matmul=Tile(128, 256, 64, 8, 4, tma=True),
-            activate=Tile(128, 256, 64, 8, 4, tma=True),
-            activate_backward=Tile(128, 128, 64, 8, 4, tma=True),
-            weight_gradient=Tile(128, 256, 64, 8, 4),
+            matmul=Tile(128, 256, 64, 8, 4, True, 128, True, True),
+            activate=Tile(128, 256, 64, 8, 4, True, 64, True, True),
+            activate_backward=Tile(128, 128, 64, 8, 4, True, 32, True),
+            weight_gradient=Tile(128, 256, 64, 8, 4, True, 32, True, True),
         ),
     ],
     (80, 4): _FP32,
@@ -66,6 +73,12 @@ TABLE: dict[tuple[int, int], list[Tiles]] = {
 def architecture(device: torch.device) -> int:
     """The table's part for a device. The interpreter gets Hopper's, which takes the most paths."""
     return 90 if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9 else 80
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    """The interpreter gets few, so that each program makes several tiles."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
 
 
 def choose(device: torch.device, itemsize: int, rows_per_expert: float) -> Tiles:
