@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ def pretend(monkeypatch):
         backends._has_matrix_unit.cache_clear()
         backends._has_grouped_mm.cache_clear()
         backends._why_not_triton.cache_clear()
+        backends._triton_is_faster.cache_clear()
 
     forget()
     yield monkeypatch.setattr
@@ -56,12 +59,38 @@ def card(pretend):
 
 
 @pytest.mark.parametrize(
-    ("generation", "dtype", "expected"),
-    [(9, torch.bfloat16, "GroupedMmGroups"), (9, torch.float16, "TorchGroups"), (8, torch.bfloat16, "TorchGroups")],
+    ("generation", "dtype", "works", "expected"),
+    [
+        (9, torch.bfloat16, True, "TritonGroups"),
+        (8, torch.bfloat16, True, "TritonGroups"),
+        (10, torch.float16, True, "TritonGroups"),
+        (10, torch.bfloat16, True, "GroupedMmGroups"),
+        (9, torch.bfloat16, False, "GroupedMmGroups"),
+        (9, torch.float16, False, "TorchGroups"),
+        (9, torch.float64, True, "TorchGroups"),
+        (7, torch.float16, True, "TorchGroups"),
+    ],
 )
-def test_auto_stays_on_torch_for_cuda_and_takes_grouped_mm_where_it_is_one_kernel(card, generation, dtype, expected):
+def test_auto_takes_triton_on_a_gpu_where_it_works_and_wins(card, pretend, generation, dtype, works, expected):
+    pytest.importorskip("triton")
     card(generation)
+    pretend(backends, "_triton_works", lambda device, dtype: works)
     assert backends.groups_class("auto", torch.device("cuda"), dtype, 512).__name__ == expected
+
+
+@pytest.mark.usefixtures("triton_kernels")
+def test_the_trial_of_triton_notices_a_failure_and_a_wrong_result(device, monkeypatch, caplog):
+    def no_compiler(*arguments, **options):
+        raise RuntimeError("Failed to find C compiler")
+
+    works, seeded = partial(backends._triton_works.__wrapped__, device, torch.bfloat16), torch.get_rng_state()
+    assert works()
+    assert torch.equal(torch.get_rng_state(), seeded)
+    monkeypatch.setattr("sparsegate.kernels.triton.pairs.combine", lambda rows, *others: rows)
+    assert not works()
+    monkeypatch.setattr("sparsegate.kernels.triton.groups.launch", no_compiler)
+    assert not works()
+    assert "run on torch, which is slower: Failed to find C compiler" in caplog.text
 
 
 def test_the_triton_backend_declines_what_it_cannot_run(card, pretend):

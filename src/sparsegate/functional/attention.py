@@ -9,14 +9,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from sparsegate.functional.derivatives import Gradients, first_derivative
 from sparsegate.functional.fusion import can_fuse
-from sparsegate.kernels.backends import choose_backend
+from sparsegate.kernels.backends import has_cpu_kernels
 from sparsegate.kernels.paging import PAGE, PagedState, Span
 
 _WIDEST_HEAD, _WIDEST_IN_TRAINING = 1024, 256  # what a thread's workspace holds
 
 
 def _has_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, rows: int = 0) -> bool:
-    return head_dim <= _WIDEST_HEAD and choose_backend("auto", device, dtype, rows) == "cpu"
+    return head_dim <= _WIDEST_HEAD and has_cpu_kernels(device, dtype, rows)
 
 
 def attention_page(
@@ -184,6 +184,9 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
     if 1 < length < seen or (window is not None and window < seen):
         visible = torch.ones(length, seen, dtype=torch.bool, device=keys.device).tril(seen - length)
         visible = visible if window is None else visible.triu(seen - length + 1 - window)
+    if keys.is_cuda and (visible is not None or keys.dtype == torch.float32):
+        # The fused kernel for these takes no shared heads, and torch's fallback would hold every score.
+        keys, values = (each.repeat_interleave(queries.shape[2] // keys.shape[1], 1) for each in (keys, values))
     causal, grouped = visible is None and length == seen, queries.shape[2] != keys.shape[1]
     return scaled_dot_product_attention(
         queries.transpose(1, 2), keys, values, visible, is_causal=causal, scale=scale, enable_gqa=grouped

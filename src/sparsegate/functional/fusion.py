@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from sparsegate.kernels.backends import choose_backend
+from sparsegate.kernels.backends import has_cpu_kernels
 from sparsegate.torch_internals import count_dispatch_modes, dispatch_modes, is_traced, is_transformed
 
 
@@ -31,7 +31,7 @@ def can_fuse(*tensors: Tensor, dtype: torch.dtype | None = None) -> bool:
         type(each) in (Tensor, torch.nn.Parameter)
         and each.numel()
         and each.layout == torch.strided
-        and choose_backend("auto", each.device, dtype or each.dtype) == "cpu"
+        and has_cpu_kernels(each.device, dtype or each.dtype)
         for each in tensors
     )
 

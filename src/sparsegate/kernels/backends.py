@@ -1,6 +1,8 @@
 """Which backend runs a call. The rules are fixed, never timed, so that runs repeat."""
 
 import importlib.util
+import logging
+import math
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -8,13 +10,19 @@ from functools import cache
 import torch
 from torch.torch_version import TorchVersion
 
+from sparsegate.kernels import flow
+from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.groups import Groups
 from sparsegate.kernels.torch import GroupedMmGroups, TorchGroups
 from sparsegate.machine import threads
 
+log = logging.getLogger(__name__)
+
 BACKENDS = ("auto", "cpu", "torch", "triton")
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_TRIAL = (4, 64), (2, 128, 64), (2, 64, 64)  # x, up and down
 
 _MATRIX_UNIT_ROWS = 64
 """From this many rows per expert, a matrix unit that only torch's libraries reach outruns vector code."""
@@ -29,12 +37,18 @@ def choose_backend(backend: str, device: torch.device | str, dtype: torch.dtype,
         raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(BACKENDS)}.")
     if backend == "torch":
         return backend
-    reason = (_why_not_triton if backend == "triton" else _why_not_cpu)(device, dtype)
     if backend == "auto":
-        return "torch" if reason or (rows >= _MATRIX_UNIT_ROWS and _has_matrix_unit(dtype)) else "cpu"
-    if reason:
+        if has_cpu_kernels(device, dtype, rows):
+            return "cpu"
+        return "triton" if _triton_is_faster(device, dtype) and _triton_works(device, dtype) else "torch"
+    if reason := (_why_not_triton if backend == "triton" else _why_not_cpu)(device, dtype):
         raise ValueError(f"the {backend} backend {reason}; use backend='auto' or 'torch'.")
     return backend
+
+
+def has_cpu_kernels(device: torch.device | str, dtype: torch.dtype = torch.float32, rows: float = 0) -> bool:
+    """Whether `auto` takes the cpu backend. Unlike `choose_backend`, this never tries a GPU."""
+    return not _why_not_cpu(device, dtype) and not (rows >= _MATRIX_UNIT_ROWS and _has_matrix_unit(dtype))
 
 
 def groups_class(backend: str, device: torch.device, dtype: torch.dtype, rows: float) -> type[Groups]:
@@ -126,7 +140,31 @@ def _why_not_triton(device: torch.device | str, dtype: torch.dtype) -> str | Non
 
 
 @cache
-def _has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
+def _triton_is_faster(device: torch.device | str, dtype: torch.dtype) -> bool:
+    """It beats a loop over experts, and Hopper's `grouped_mm`. Against Blackwell's it has not been measured."""
+    if not _generation(device) or _why_not_triton(device, dtype):
+        return False
+    return _generation(device) == 9 or not _has_grouped_mm(device, dtype)
+
+
+@cache
+def _triton_works(device: torch.device | str, dtype: torch.dtype) -> bool:
+    """Whether a small layer comes out as torch's does. Triton needs a C compiler, and a card that it knows."""
+    x, up, down = (torch.arange(math.prod(shape), device=device).sin().view(shape).to(dtype) for shape in _TRIAL)
+    ids = torch.arange(len(x), device=device)[:, None] % len(up)
+    layer = x, x[:, :1], flow.Projection(up), flow.Projection(down), Activation(), False
+    expected, _ = flow.forward(TorchGroups.sort(ids, len(up), len(x), dtype), *layer)
+    try:
+        got, _ = flow.forward(_triton_groups().sort(ids, len(up), len(x), dtype), *layer)
+        torch.testing.assert_close(got, expected, rtol=0, atol=0.05 * expected.abs().max().item())
+    except Exception as error:
+        log.warning("The Triton kernels fail on %s, so experts run on torch, which is slower: %s", device, error)
+        return False
+    return True
+
+
+@cache
+def _has_grouped_mm(device: torch.device | str, dtype: torch.dtype) -> bool:
     """Whether torch's `grouped_mm` is one kernel. Elsewhere it is a loop that waits for the device each call."""
     return dtype == torch.bfloat16 and sys.platform == "linux" and _generation(device) in (9, 10)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsegate import functional
+from sparsegate.kernels.backends import has_cpu_kernels
 from sparsegate.kernels.paging import PAGE, PageTable
 from sparsegate.models.engine.prefixes import Key, PrefixCache, keys_of
 from sparsegate.models.engine.request import Request
@@ -181,7 +181,7 @@ class PagedCache:
     def _new_page(self, group: Group) -> Tensor:
         shape, dtype = (len(group.layers), *group.spec.shape), group.spec.dtype
         with torch.inference_mode(False):  # a later pass may run outside it
-            if functional.choose_backend("auto", self.device, torch.float32) == "cpu":
+            if has_cpu_kernels(self.device):
                 from sparsegate.kernels.cpu import memory
 
                 page = memory.recycled(shape, dtype)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from sparsegate import functional, torch_internals
+from sparsegate import torch_internals
+from sparsegate.kernels.backends import has_cpu_kernels
 from sparsegate.kernels.paging import PagedState, Span
 from sparsegate.layers import Experts, MoE
 from sparsegate.layers.experts import LoraExperts
@@ -123,7 +124,7 @@ class DecoderRunner:
 
 
 def _graph_break(model: Any) -> str | None:
-    if functional.choose_backend("auto", model.embedding.device, torch.float32) != "cpu":
+    if not has_cpu_kernels(model.embedding.device):
         return "the CPU kernels do not serve it"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
