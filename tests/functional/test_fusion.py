@@ -2,12 +2,17 @@
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import fake_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 from sparsegate import functional
 from tests.functional import cases
+
+# Later releases of torch have a second one, in C++.
+FAKE_MODES = [
+    getattr(fake_tensor, name) for name in ("FakeTensorMode", "CppFakeTensorMode") if hasattr(fake_tensor, name)
+]
 
 
 def norm(x, weight):
@@ -31,11 +36,13 @@ def test_tracing_sees_the_whole_computation(transform):
     torch.testing.assert_close(transform(norm)(x, weight), F.rms_norm(x, (8,), weight, 1e-6))
 
 
-def test_fake_tensors_leave_nothing_behind():
+@pytest.mark.parametrize("mode", FAKE_MODES)
+def test_fake_tensors_leave_nothing_behind(mode):
     ids, quantized = torch.tensor([1, 2]), functional.quantize(torch.randn(5, 64), "int8")
     expected = functional.dequantize(quantized)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with mode(allow_non_fake_inputs=True):
         assert functional.embedding(ids, quantized).shape == (2, 64)
+        assert norm(torch.randn(4, 8), torch.ones(8)).shape == (4, 8)
     assert torch.equal(functional.dequantize(quantized), expected)
 
 

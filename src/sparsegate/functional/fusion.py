@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsegate.kernels.backends import has_cpu_kernels
-from sparsegate.torch_internals import count_dispatch_modes, dispatch_modes, is_traced, is_transformed
+from sparsegate.torch_internals import count_dispatch_modes, dispatch_modes, is_faked, is_traced, is_transformed
 
 
 def is_capturing() -> bool:
@@ -17,7 +17,7 @@ def is_capturing() -> bool:
 
 def _is_observed() -> bool:
     """Whether something traces or fakes torch's operations. It would miss a kernel, unless it captures launches."""
-    if torch.compiler.is_compiling() or is_traced() or is_transformed():
+    if torch.compiler.is_compiling() or is_faked() or is_traced() or is_transformed():
         return True
     return count_dispatch_modes() > 0 and not all(hasattr(mode, "is_graph_capture") for mode in dispatch_modes())
 
