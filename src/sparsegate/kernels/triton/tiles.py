@@ -58,7 +58,7 @@ TABLE: dict[tuple[int, int], list[Tiles]] = {
         _alike(Tile(64, 128, 64, 4, 4, tma=True), weight_gradient=Tile(128, 128, 32, 8, 3)),
         Tiles(
             matmul=Tile(128, 256, 64, 8, 4, True, 128, True, True),
-            activate=Tile(128, 256, 64, 8, 4, True, 64, True, True),
+            activate=Tile(128, 256, 64, 8, 4, True, 64, True),
             activate_backward=Tile(128, 128, 64, 8, 4, True, 32, True),
             weight_gradient=Tile(128, 256, 64, 8, 4, True, 32, True, True),
         ),
