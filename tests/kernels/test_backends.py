@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 
@@ -18,7 +16,7 @@ def pretend(monkeypatch):
         backends._has_matrix_unit.cache_clear()
         backends._has_grouped_mm.cache_clear()
         backends._why_not_triton.cache_clear()
-        backends._triton_is_faster.cache_clear()
+        backends._generation.cache_clear()
 
     forget()
     yield monkeypatch.setattr
@@ -55,42 +53,32 @@ def card(pretend):
     """Pretend to have an NVIDIA GPU of some generation."""
     pretend(torch.version, "cuda", "13.0")
     pretend(backends.sys, "platform", "linux")
-    return lambda generation: pretend(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+
+    def insert(generation):
+        backends._generation.cache_clear()
+        pretend(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+
+    return insert
 
 
 @pytest.mark.parametrize(
-    ("generation", "dtype", "works", "expected"),
+    ("generation", "dtype", "quantized", "works", "expected"),
     [
-        (9, torch.bfloat16, True, "TritonGroups"),
-        (8, torch.bfloat16, True, "TritonGroups"),
-        (10, torch.float16, True, "TritonGroups"),
-        (10, torch.bfloat16, True, "GroupedMmGroups"),
-        (9, torch.bfloat16, False, "GroupedMmGroups"),
-        (9, torch.float16, False, "TorchGroups"),
-        (9, torch.float64, True, "TorchGroups"),
-        (7, torch.float16, True, "TorchGroups"),
+        (8, torch.bfloat16, False, True, "TritonGroups"),
+        (9, torch.float16, False, True, "TritonGroups"),
+        (9, torch.bfloat16, True, True, "TritonGroups"),
+        (9, torch.bfloat16, False, True, "GroupedMmGroups"),
+        (9, torch.bfloat16, True, False, "GroupedMmGroups"),
+        (9, torch.float16, False, False, "TorchGroups"),
+        (9, torch.float64, False, True, "TorchGroups"),
+        (7, torch.float16, False, True, "TorchGroups"),
     ],
 )
-def test_auto_takes_triton_on_a_gpu_where_it_works_and_wins(card, pretend, generation, dtype, works, expected):
-    pytest.importorskip("triton")
+def test_what_auto_takes_on_a_gpu(card, pretend, generation, dtype, quantized, works, expected):
+    trial = pytest.importorskip("sparsegate.kernels.triton.trial")
     card(generation)
-    pretend(backends, "_triton_works", lambda device, dtype: works)
-    assert backends.groups_class("auto", torch.device("cuda"), dtype, 512).__name__ == expected
-
-
-@pytest.mark.usefixtures("triton_kernels")
-def test_the_trial_of_triton_notices_a_failure_and_a_wrong_result(device, monkeypatch, caplog):
-    def no_compiler(*arguments, **options):
-        raise RuntimeError("Failed to find C compiler")
-
-    works, seeded = partial(backends._triton_works.__wrapped__, device, torch.bfloat16), torch.get_rng_state()
-    assert works()
-    assert torch.equal(torch.get_rng_state(), seeded)
-    monkeypatch.setattr("sparsegate.kernels.triton.pairs.combine", lambda rows, *others: rows)
-    assert not works()
-    monkeypatch.setattr("sparsegate.kernels.triton.groups.launch", no_compiler)
-    assert not works()
-    assert "run on torch, which is slower: Failed to find C compiler" in caplog.text
+    pretend(trial, "passes", lambda device, dtype, rows: works)
+    assert backends.groups_class("auto", torch.device("cuda"), dtype, 512, quantized).__name__ == expected
 
 
 def test_the_triton_backend_declines_what_it_cannot_run(card, pretend):

@@ -20,6 +20,7 @@ from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.backends import graph_runner, groups_class
 from sparsegate.kernels.flow import Projection
 from sparsegate.kernels.groups import Groups, Rows
+from sparsegate.kernels.quantization import is_quantized
 
 _LIBRARY = torch.library.Library("sparsegate", "DEF")
 _FEW_TOKENS = 16
@@ -45,8 +46,9 @@ def _graphed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return call
 
 
-def _sort(expert_ids: Tensor, num_experts: int, rows: int, backend: str, dtype: torch.dtype) -> Groups:
-    groups = groups_class(backend, expert_ids.device, dtype, rows / num_experts)
+def _sort(expert_ids: Tensor, stack: Tensor, rows: int, backend: str, dtype: torch.dtype) -> Groups:
+    num_experts = stack.shape[0]
+    groups = groups_class(backend, expert_ids.device, dtype, rows / num_experts, is_quantized(stack))
     return groups.sort(expert_ids, num_experts, rows, dtype)
 
 
@@ -86,7 +88,7 @@ class _Experts:
         down = Projection.of_operands(layers[len(layers) // 2 :], down_key)
         activation = Activation.from_key(key)
         check_experts(x, self.expert_ids, weights, up, down)
-        self.num_experts, self.width, _ = up.weight.shape
+        self.stack, self.width = up.weight, up.weight.shape[1]
         if self.width != activation.inputs * (hidden := down.weight.shape[2]):
             raise ValueError(
                 f"up has shape {list(up.weight.shape)} and down {list(down.weight.shape)}, so F = "
@@ -96,7 +98,7 @@ class _Experts:
         self.inputs = x, weights, up, down, activation
 
     def groups(self) -> Groups:
-        return _sort(self.expert_ids, self.num_experts, self.rows, self.backend, self.dtype)
+        return _sort(self.expert_ids, self.stack, self.rows, self.backend, self.dtype)
 
 
 def _experts(*arguments: Any, keep: bool = False) -> Any:
@@ -166,8 +168,9 @@ class _Linear:
 
     def groups(self) -> Groups:
         if self.routed:
-            return _sort(self.expert_ids, len(self.layer.weight), len(self.x), self.backend, self.dtype)
-        return groups_class(self.backend, self.x.device, self.dtype, self.shape[0]).dense(self.x, self.dtype)
+            return _sort(self.expert_ids, self.layer.weight, len(self.x), self.backend, self.dtype)
+        groups = groups_class(self.backend, self.x.device, self.dtype, self.shape[0], is_quantized(self.layer.weight))
+        return groups.dense(self.x, self.dtype)
 
     def to_tokens(self, groups: Groups, rows: Tensor) -> Tensor:
         return groups.combine(rows, None, rows.dtype) if self.routed else rows

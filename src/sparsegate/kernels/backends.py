@@ -1,8 +1,6 @@
 """Which backend runs a call. The rules are fixed, never timed, so that runs repeat."""
 
 import importlib.util
-import logging
-import math
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -10,19 +8,13 @@ from functools import cache
 import torch
 from torch.torch_version import TorchVersion
 
-from sparsegate.kernels import flow
-from sparsegate.kernels.activations import Activation
 from sparsegate.kernels.groups import Groups
 from sparsegate.kernels.torch import GroupedMmGroups, TorchGroups
 from sparsegate.machine import threads
 
-log = logging.getLogger(__name__)
-
 BACKENDS = ("auto", "cpu", "torch", "triton")
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-_TRIAL = (4, 64), (2, 128, 64), (2, 64, 64)  # x, up and down
 
 _MATRIX_UNIT_ROWS = 64
 """From this many rows per expert, a matrix unit that only torch's libraries reach outruns vector code."""
@@ -31,7 +23,9 @@ _NARROWEST = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 128
 """The least side of a dense fp32 weight on which the kernels beat torch."""
 
 
-def choose_backend(backend: str, device: torch.device | str, dtype: torch.dtype, rows: float = 0) -> str:
+def choose_backend(
+    backend: str, device: torch.device | str, dtype: torch.dtype, rows: float = 0, quantized: bool = False
+) -> str:
     """The backend that runs a call with `rows` rows per expert on average. A named one that cannot, raises."""
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(BACKENDS)}.")
@@ -40,7 +34,7 @@ def choose_backend(backend: str, device: torch.device | str, dtype: torch.dtype,
     if backend == "auto":
         if has_cpu_kernels(device, dtype, rows):
             return "cpu"
-        return "triton" if _triton_is_faster(device, dtype) and _triton_works(device, dtype) else "torch"
+        return "triton" if _prefers_triton(device, dtype, rows, quantized) else "torch"
     if reason := (_why_not_triton if backend == "triton" else _why_not_cpu)(device, dtype):
         raise ValueError(f"the {backend} backend {reason}; use backend='auto' or 'torch'.")
     return backend
@@ -51,8 +45,10 @@ def has_cpu_kernels(device: torch.device | str, dtype: torch.dtype = torch.float
     return not _why_not_cpu(device, dtype) and not (rows >= _MATRIX_UNIT_ROWS and _has_matrix_unit(dtype))
 
 
-def groups_class(backend: str, device: torch.device, dtype: torch.dtype, rows: float) -> type[Groups]:
-    name = choose_backend(backend, device, dtype, rows)
+def groups_class(
+    backend: str, device: torch.device, dtype: torch.dtype, rows: float, quantized: bool = False
+) -> type[Groups]:
+    name = choose_backend(backend, device, dtype, rows, quantized)
     if name == "torch":
         return GroupedMmGroups if _has_grouped_mm(device, dtype) else TorchGroups
     return _cpu_groups() if name == "cpu" else _triton_groups()
@@ -85,7 +81,7 @@ def has_fast_bfloat16(device: torch.device | str) -> bool:
 @cache
 def graph_runner(backend: str, device: torch.device, dtype: torch.dtype) -> Callable[..., torch.Tensor] | None:
     """`cpu.graph.graphed`, where the cpu backend runs a call of a few rows."""
-    if choose_backend(backend, device, dtype) != "cpu":
+    if device.type != "cpu" or choose_backend(backend, device, dtype) != "cpu":
         return None
     from sparsegate.kernels.cpu.graph import graphed
 
@@ -139,28 +135,13 @@ def _why_not_triton(device: torch.device | str, dtype: torch.dtype) -> str | Non
     return None
 
 
-@cache
-def _triton_is_faster(device: torch.device | str, dtype: torch.dtype) -> bool:
-    """It beats a loop over experts, and Hopper's `grouped_mm`. Against Blackwell's it has not been measured."""
-    if not _generation(device) or _why_not_triton(device, dtype):
+def _prefers_triton(device: torch.device | str, dtype: torch.dtype, rows: float, quantized: bool) -> bool:
+    """It replaces a loop over experts, and `grouped_mm` on weights that would be decoded whole for it."""
+    if not _generation(device) or _why_not_triton(device, dtype) or (_has_grouped_mm(device, dtype) and not quantized):
         return False
-    return _generation(device) == 9 or not _has_grouped_mm(device, dtype)
+    from sparsegate.kernels.triton import trial
 
-
-@cache
-def _triton_works(device: torch.device | str, dtype: torch.dtype) -> bool:
-    """Whether a small layer comes out as torch's does. Triton needs a C compiler, and a card that it knows."""
-    x, up, down = (torch.arange(math.prod(shape), device=device).sin().view(shape).to(dtype) for shape in _TRIAL)
-    ids = torch.arange(len(x), device=device)[:, None] % len(up)
-    layer = x, x[:, :1], flow.Projection(up), flow.Projection(down), Activation(), False
-    expected, _ = flow.forward(TorchGroups.sort(ids, len(up), len(x), dtype), *layer)
-    try:
-        got, _ = flow.forward(_triton_groups().sort(ids, len(up), len(x), dtype), *layer)
-        torch.testing.assert_close(got, expected, rtol=0, atol=0.05 * expected.abs().max().item())
-    except Exception as error:
-        log.warning("The Triton kernels fail on %s, so experts run on torch, which is slower: %s", device, error)
-        return False
-    return True
+    return trial.passes(device, dtype, rows)
 
 
 @cache
@@ -169,6 +150,7 @@ def _has_grouped_mm(device: torch.device | str, dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and sys.platform == "linux" and _generation(device) in (9, 10)
 
 
+@cache
 def _generation(device: torch.device | str) -> int:
     """An NVIDIA GPU's major compute capability, and 0 for any other device."""
     if torch.device(device).type != "cuda" or torch.version.cuda is None:

@@ -16,7 +16,7 @@ from tests.kernels.quantization import test_ggml_formats as ggml
 pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("triton_kernels")
 
-from sparsegate.kernels.triton import groups, pairs, tiles  # noqa: E402
+from sparsegate.kernels.triton import groups, pairs, tiles, trial  # noqa: E402
 
 
 @pytest.fixture
@@ -143,6 +143,20 @@ def test_fp32_is_true_fp32_unless_torch_is_told_otherwise(device, launches):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert [each["PRECISION"] for name, each in launches if name == "multiply"] == ["ieee", "ieee", "tf32", "tf32"]
+
+
+def test_the_trial_notices_a_wrong_gradient_and_a_failure(device, monkeypatch, caplog):
+    def no_compiler(*arguments, **options):
+        raise RuntimeError("Failed to find C compiler")
+
+    passes, seeded = partial(trial._passes.__wrapped__, device, torch.float16, 128), torch.get_rng_state()
+    assert passes()
+    assert torch.equal(torch.get_rng_state(), seeded)
+    monkeypatch.setattr(groups.TritonGroups, "to_pairs", lambda self, values: values[:, None])
+    assert not passes()
+    monkeypatch.setattr(groups, "launch", no_compiler)
+    assert not passes()
+    assert "run on torch, which is slower: Failed to find C compiler" in caplog.text
 
 
 def test_freed_storage_is_refused_before_it_is_read(device):
