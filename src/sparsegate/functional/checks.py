@@ -1,5 +1,8 @@
 """The checks that stand between a caller's tensors and a kernel's raw pointers."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,12 @@ from sparsegate.torch_internals import is_transformed
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def compute_dtype(x: Tensor, **weights: Tensor) -> torch.dtype:

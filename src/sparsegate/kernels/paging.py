@@ -50,3 +50,28 @@ class PagedState(NamedTuple):
     def page(self, span: Span, position: int) -> Tensor:
         """This layer's part of the page that a position belongs to."""
         return span.table.pages[position // PAGE][self.layer]
+
+
+CHANNEL_BLOCK, STRIP = 512, 64
+"""A recurrent state is padded to whole blocks of a convolution's channels, and whole strips of a matrix's columns."""
+
+
+class RecurrentState(NamedTuple):
+    """One function's share of a layer's recurrent state, whose page is flat: the numbers from `offset` on."""
+
+    paged: PagedState
+    offset: int
+
+    def at(self, span: Span, position: int) -> Tensor:
+        """In the page that a position belongs to."""
+        return self.paged.page(span, position)[self.offset :]
+
+
+def history_size(taps: int, channels: int) -> int:
+    """How many numbers a short convolution keeps. Their order is private."""
+    return (taps - 1) * -(-channels // CHANNEL_BLOCK) * CHANNEL_BLOCK
+
+
+def matrices_size(heads: int, key_dim: int, value_dim: int) -> int:
+    """How many numbers the delta rule keeps. Their order is private."""
+    return heads * key_dim * -(-value_dim // STRIP) * STRIP

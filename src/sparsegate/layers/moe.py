@@ -1,12 +1,12 @@
 """The Mixture-of-Experts layer."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from sparsegate.functional.checks import without_autocast
 from sparsegate.functional.elementwise import add, multiply, sigmoid
 from sparsegate.functional.losses import widen
 from sparsegate.kernels.backends import BACKENDS
@@ -107,7 +107,7 @@ class MoE(nn.Module):
             token_ids: [...] vocabulary ids, for routers that read them.
         """
         rows, tokens = self._flatten(x, mask, token_ids)
-        with _without_autocast(x.device):
+        with without_autocast(x.device):
             routing = self._route(rows, tokens)
             weights = self.ledger.track(routing, tokens) if self.ledger.follows(self, rows) else routing.weights
         if self.tape.running:
@@ -121,7 +121,7 @@ class MoE(nn.Module):
         In training it is balanced and counted as a pass of the layer, if backward comes through its weights.
         """
         rows, tokens = self._flatten(x, mask, token_ids)
-        with _without_autocast(x.device):
+        with without_autocast(x.device):
             routing = self._route(rows, tokens)
             if not self.ledger.follows(self, rows):
                 return routing
@@ -191,12 +191,6 @@ class MoE(nn.Module):
         ids = rows.new_zeros(rows.shape[0], 1, dtype=torch.int64)
         if self.shared_gate is None:
             return self.shared(rows, ids, torch.ones_like(ids, dtype=torch.float32))
-        with _without_autocast(rows.device):
+        with without_autocast(rows.device):
             gate = sigmoid(project(self.router, widen(rows), self.shared_gate))
         return self.shared(rows, ids, gate)
-
-
-def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()

@@ -14,5 +14,6 @@ From the bottom up:
     quantized   rounding activations, and reading quantised rows as floats
     groups      the backend's five steps, on tensors; `memory` recycles their large results
     attention   over pages of keys and values; `rowwise`, the rest of a decoder's layer; `sampling`, its last step
+    recurrent   the short convolution and the gated delta rule, over a state that has one size
     graph       captures launches, and replays them without Python
 """

@@ -164,6 +164,12 @@ class Lanes:
     def sigmoid(self) -> Lanes:
         return self.splat(1) / ((self * -1).exp() + 1)
 
+    def softplus(self) -> Lanes:
+        """ln(1 + e^x), by ln(1 + y) = 2 artanh(y / (2 + y)) for y = e^-|x|."""
+        small = (self.abs() * -1).exp()
+        ratio = small / (small + 2)
+        return self.relu() + ratio * (ratio * ratio).polynomial([2 / odd for odd in range(1, 16, 2)])
+
     def tanh(self) -> Lanes:
         square = self * self
         series = self * square.polynomial([1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])  # the other form cancels near 0
