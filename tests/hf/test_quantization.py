@@ -76,7 +76,7 @@ def test_a_model_in_transformers_is_quantised_as_our_decoder_is(make, tied, tmp_
     assert distance(theirs(tokens()), ours(tokens())) < 0.03
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "kimi_linear"])
 def test_other_families_run_quantised_in_the_bytes_that_size_says(family, tmp_path):
     tiny_model(family, **WIDE | {"num_hidden_layers": 4}).bfloat16().save_pretrained(tmp_path)
     model = sg.load(tmp_path, quantize="int8", prefer_transformers=True)

@@ -3,6 +3,7 @@
 from sparsegate.models.attention import AttentionConfig
 from sparsegate.models.config import DecoderConfig, DenseConfig, LayerConfig
 from sparsegate.models.decoder import Decoder
+from sparsegate.models.delta_net import DeltaNetConfig
 from sparsegate.models.engine import Engine, Sampling, Speed
 from sparsegate.models.generation import Chat, Replies, Reply, generate, stream_batch, stream_text
 from sparsegate.models.interface import IGNORE, LanguageModel
@@ -15,6 +16,7 @@ __all__ = [
     "Chat",
     "Decoder",
     "DecoderConfig",
+    "DeltaNetConfig",
     "DenseConfig",
     "Engine",
     "LanguageModel",

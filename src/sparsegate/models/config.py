@@ -17,6 +17,7 @@ from pydantic import (
 from sparsegate.layers import MoEConfig
 from sparsegate.layers.validation import validate
 from sparsegate.models.attention import AttentionConfig
+from sparsegate.models.delta_net import DeltaNetConfig
 from sparsegate.models.rotary import RotaryConfig
 from sparsegate.models.storage import FORMAT_VERSION
 
@@ -32,6 +33,10 @@ class DenseConfig(BaseModel):
     d_ff: PositiveInt
 
 
+def _mixer_kind(mixer: Any) -> str:
+    return str(mixer.get("kind", "attention") if isinstance(mixer, dict) else getattr(mixer, "kind", "attention"))
+
+
 def _block_kind(block: Any) -> str:
     return "dense" if isinstance(block, DenseConfig) or (isinstance(block, dict) and "d_ff" in block) else "moe"
 
@@ -41,7 +46,10 @@ class LayerConfig(BaseModel):
 
     model_config = _STRICT
 
-    mixer: AttentionConfig
+    mixer: Annotated[
+        Annotated[AttentionConfig, Tag("attention")] | Annotated[DeltaNetConfig, Tag("delta_net")],
+        Discriminator(_mixer_kind),
+    ]
     feed_forward: Annotated[
         Annotated[MoEConfig, Tag("moe")] | Annotated[DenseConfig, Tag("dense")], Discriminator(_block_kind)
     ]
@@ -131,6 +139,11 @@ class DecoderConfig(BaseModel):
     def moe(self) -> MoEConfig | None:
         """The first MoE block, which in every published model is like the others."""
         return next(iter(self.sparse_layers.values()), None)
+
+    @property
+    def attention(self) -> AttentionConfig | None:
+        """The first mixer that is attention."""
+        return next((layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionConfig)), None)
 
     def with_blocks(self, blocks: dict[int, MoEConfig]) -> Self:
         """A copy in which these layers have these feed-forward blocks."""

@@ -79,7 +79,7 @@ def test_llama_4_is_counted_though_its_experts_are_its_own():
         ("gpt_oss", {"sliding_window": 6}),
         ("jamba", {}),
         ("minimax", {}),
-        ("qwen3_next", {}),
+        ("qwen3_next", {"attention_bias": True}),  # which our decoder lacks
     ],
 )
 def test_the_cache_is_what_a_real_pass_leaves(family, settings):

@@ -17,7 +17,7 @@ from sparsegate.checkpoints.limits import check_sizes, read_config_file
 from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
 from sparsegate.kernels.quantization import FORMATS, writable_formats
 from sparsegate.layers.validation import validate
-from sparsegate.models import Decoder, DecoderConfig
+from sparsegate.models import AttentionConfig, Decoder, DecoderConfig, DeltaNetConfig
 from sparsegate.models.outline import Attention, Cached, EvenRouting, Outline, Weight, precision_of
 from sparsegate.models.storage import CONFIG_FILE, read_description
 from sparsegate.models.tensors import TensorSpec
@@ -126,7 +126,7 @@ def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtyp
         uses = int(name != "embedding" or config.tie_embeddings)
         routing = routings[int(name.split(".")[1])] if ".experts." in name else None
         weights.append(Weight(name, specs, parameters, uses, routing, name == head))
-    mixers = [layer.mixer for layer in config.layers]
+    cache, attention = zip(*(_mixer_costs(layer.mixer) for layer in config.layers), strict=True)
     return Outline(
         architecture,
         config.num_layers,
@@ -135,6 +135,15 @@ def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtyp
         weights,
         config.vocab_size * config.d_model,
         list(routings.values()),
-        [Cached(2 * mixer.num_kv_heads * mixer.head_dim, 2, mixer.window) for mixer in mixers],
-        [Attention(4 * mixer.num_heads * mixer.head_dim, mixer.window) for mixer in mixers],
+        list(cache),
+        list(attention),
     )
+
+
+def _mixer_costs(mixer: AttentionConfig | DeltaNetConfig) -> tuple[Cached, Attention]:
+    """A recurrent state costs what a window of one token would."""
+    if isinstance(mixer, DeltaNetConfig):
+        matrices = mixer.key_dim * mixer.value_width
+        return Cached(matrices + (mixer.conv_taps - 1) * mixer.conv_channels, 4, 1), Attention(7 * matrices, 1)
+    flops = 4 * mixer.num_heads * mixer.head_dim
+    return Cached(2 * mixer.num_kv_heads * mixer.head_dim, 2, mixer.window), Attention(flops, mixer.window)

@@ -9,12 +9,17 @@ from sparsegate.checkpoints.families.llama import Llama
 from sparsegate.checkpoints.families.mistral import Mistral
 from sparsegate.checkpoints.families.mixtral import Mixtral
 from sparsegate.checkpoints.families.olmoe import Olmoe
-from sparsegate.checkpoints.families.qwen_moe import Qwen2Moe, Qwen3Moe
+from sparsegate.checkpoints.families.qwen import Qwen2Moe, Qwen3, Qwen3Moe
+from sparsegate.checkpoints.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe, Qwen35MoeText, Qwen35Text
 
 __all__ = ["FAMILIES", "Family", "SparseFamily", "UnsupportedError", "family_of"]
 
 FAMILIES: dict[str, Family] = {
-    kind.model_type: kind() for kind in (Llama, Mistral, Mixtral, GraniteMoe, Olmoe, Qwen3Moe, Qwen2Moe)
+    kind.model_type: kind()
+    for kind in (
+        *(Llama, Mistral, Mixtral, GraniteMoe, Olmoe, Qwen3Moe, Qwen2Moe),
+        *(Qwen3, Qwen35Text, Qwen35MoeText, Qwen3Next, Qwen35, Qwen35Moe),
+    )
 }
 """An export takes the first that fits."""
 

@@ -4,17 +4,19 @@ A "setting" is ours, and an "option" is a key of transformers' config.json.
 """
 
 import re
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from sparsegate.checkpoints.families.rotary import context_length, read_rotary, write_rotary
 from sparsegate.layers.validation import validate
-from sparsegate.models import DecoderConfig
+from sparsegate.models import AttentionConfig, DecoderConfig, DeltaNetConfig, RotaryConfig
 from sparsegate.models.tensors import LazyTensor
 
 Options = Mapping[str, Any]
 Weights = dict[str, LazyTensor]
 
+_TABLES = ("options", "implied", "defaults", "only", "weights")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts")  # transformers saves either
 _MAY_BE_NULL = ("head_dim", "num_key_value_heads", "sliding_window")
 _ACTIVATIONS = {"silu": "swiglu", "gelu": "geglu"}
@@ -25,21 +27,23 @@ class UnsupportedError(ValueError):
 
 
 class Family:
-    """What the families share. A subclass's tables add to its parent's, and it overrides a method for all else.
+    """What the families share. A subclass's tables add to its parents', and it overrides a method for all else.
 
     Attributes:
-        options: the option that states each setting. A setting of a layer begins with "attention.", "dense." or "moe.".
+        options: the option that states each setting. One of a layer begins with its mixer's kind, "dense." or "moe.".
         implied: settings that the family's code fixes.
         defaults: transformers' values for options that a file may leave out.
         only: options that change the logits, unless they have this value or `options` has them. Any option in none of
             these tables is passed over, as transformers passes it over.
         weights: for each weight of ours, the ways to store it: first as published, and last as transformers holds it in
             memory. Tensors are laid end to end by rows, in the order of `{a,b}`, and `{e}` runs over the experts.
+        unused: how the names begin of tensors that the text model has no use for, such as those of a vision tower.
     """
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
     layer_prefix: ClassVar = "model.layers.{layer}."
+    unused: ClassVar[tuple[str, ...]] = ()
 
     options: ClassVar[dict[str, str]] = {
         "vocab_size": "vocab_size",
@@ -82,9 +86,13 @@ class Family:
         "feed_forward.down": ["mlp.down_proj.weight"],
     }
 
+    _own_tables: ClassVar[dict[str, dict[str, Any]]]
+
     def __init_subclass__(cls) -> None:
-        for table in ("options", "implied", "defaults", "only", "weights"):
-            setattr(cls, table, getattr(cls.__base__, table) | getattr(cls, table))
+        cls._own_tables = {table: vars(cls).get(table, {}) for table in _TABLES}
+        for table in _TABLES:
+            stated = (vars(each).get("_own_tables", vars(each)).get(table, {}) for each in cls.__mro__)
+            setattr(cls, table, dict(ChainMap(*stated)))
 
     def read_config(self, config: Options) -> DecoderConfig:
         """Translate a config.json. Every option that changes its logits is honoured or refused."""
@@ -111,7 +119,7 @@ class Family:
 
     def mixer(self, options: Options, layer: int) -> dict[str, Any]:
         """The settings of one layer's token mixer."""
-        settings = self.settings("attention.", options) | {"rotary": read_rotary(options)}
+        settings = self.settings("attention.", options) | {"rotary": read_rotary(options, partial=self._turns_a_part)}
         settings["num_kv_heads"] = settings["num_kv_heads"] or settings["num_heads"]
         settings["head_dim"] = settings["head_dim"] or options["hidden_size"] // settings["num_heads"]
         return settings
@@ -134,7 +142,7 @@ class Family:
 
     def write_config(self, config: DecoderConfig) -> dict[str, Any]:
         """State as much of `config` as the family can. Reading it back tells how much that is."""
-        settings = settings_of(config)
+        settings, rotary = settings_of(config), config.attention.rotary if config.attention else RotaryConfig()
         return {
             "architectures": [self.architecture],
             "model_type": self.model_type,
@@ -145,7 +153,7 @@ class Family:
                 for setting, option in self.options.items()
                 if setting in settings
             },
-            **write_rotary(config.layers[0].mixer.rotary, config.max_length),
+            **write_rotary(rotary, config.max_length, partial=self._turns_a_part),
         }
 
     def revise_config(self, base: Options, config: DecoderConfig) -> dict[str, Any]:
@@ -160,6 +168,11 @@ class Family:
     def export_weights(self, weights: Weights, config: DecoderConfig) -> Weights:
         """The inverse of `import_weights`."""
         return weights
+
+    def renamed(self, name: str) -> str:
+        """A tensor's name as `layouts` has it. A text model is stored with or without a multimodal model's prefix."""
+        root = self.layer_prefix.removesuffix("layers.{layer}.")
+        return re.sub(r"^model\.(language_model\.)?(?=(layers|embed_tokens|norm)\.)", root, name)
 
     def layouts(self, name: str) -> list[list[str]]:
         """For each way to store our weight `name`, the names of its tensors, with `{e}` left in."""
@@ -176,12 +189,16 @@ class Family:
         is_unstacked = len(shape) == 3 and ("{e}" in names[0] or ".experts." not in name)
         count, rows, *rest = shape if is_unstacked else (1, *shape)
         shares = [1] * len(names)
-        if ".qkv" in name and len(names) == 3:
-            attention = config.layers[int(name.split(".")[1])].mixer
-            shares = [attention.num_heads, attention.num_kv_heads, attention.num_kv_heads]
+        if ".qkv" in name and len(names) > 1:
+            shares = _shares_of_qkv(config.layers[int(name.split(".")[1])].mixer)
         for expert in range(count):
             for part, share in zip(names, shares, strict=True):
                 yield part.format(e=expert), (rows * share // sum(shares), *rest)
+
+    @property
+    def _turns_a_part(self) -> bool:
+        """Whether its attention can give rotary positions to a part of each head. Others' code fails or ignores it."""
+        return "partial_rotary_factor" in self.defaults
 
 
 class SparseFamily(Family):
@@ -233,22 +250,36 @@ def require(name: str, value: Any, wanted: Any) -> None:
 
 
 def layer_types(config: DecoderConfig) -> list[str]:
-    return ["sliding_attention" if layer.mixer.window else "full_attention" for layer in config.layers]
+    def kind(mixer: AttentionConfig | DeltaNetConfig) -> str:
+        if isinstance(mixer, DeltaNetConfig):
+            return "linear_attention"
+        return "sliding_attention" if mixer.window else "full_attention"
+
+    return [kind(layer.mixer) for layer in config.layers]
 
 
 def settings_of(config: DecoderConfig) -> dict[str, list[Any]]:
     """A config as one flat table, with a setting's value in each layer that has it, and none left to imply another."""
     settings = {name: [value] for name, value in config.model_dump(exclude={"layers"}).items()}
     for index, layer in enumerate(config.layers):
-        attention, block = layer.mixer.model_dump(), layer.feed_forward.model_dump()
-        attention["scale"] = attention["scale"] or attention["head_dim"] ** -0.5
+        mixer, block = layer.mixer.model_dump(), layer.feed_forward.model_dump()
+        settings.setdefault("mixer", []).append(mixer.pop("kind"))
+        if isinstance(layer.mixer, AttentionConfig):
+            mixer["scale"] = mixer["scale"] or mixer["head_dim"] ** -0.5
         for part, values in (
-            (layer.mixer.kind, attention),
+            (layer.mixer.kind, mixer),
             ("moe" if index in config.sparse_layers else "dense", block),
         ):
             for name, value in values.items():
                 settings.setdefault(f"{part}.{name}", []).append(value)
     return settings
+
+
+def _shares_of_qkv(mixer: AttentionConfig | DeltaNetConfig) -> list[int]:
+    """Of its rows, for each stored tensor. Attention's output gate is stored with its queries."""
+    if isinstance(mixer, DeltaNetConfig):
+        return [mixer.conv_channels, mixer.value_width]
+    return [mixer.num_heads * (1 + mixer.output_gate), mixer.num_kv_heads, mixer.num_kv_heads]
 
 
 def _expand(pattern: str) -> list[str]:

@@ -13,6 +13,6 @@ class Llama(Family):
     only: ClassVar = {"attention_bias": False, "mlp_bias": False}
 
     def write_config(self, config: DecoderConfig) -> dict[str, Any]:
-        if config.d_model % config.layers[0].mixer.num_heads:
+        if config.attention and config.d_model % config.attention.num_heads:
             raise UnsupportedError("transformers refuses a Llama whose heads do not divide its width")
         return super().write_config(config)

@@ -22,24 +22,31 @@ _SCALINGS = {
 }
 
 
-def read_rotary(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a `RotaryConfig`."""
+def read_rotary(options: Mapping[str, Any], *, partial: bool) -> dict[str, Any]:
+    """The fields of a `RotaryConfig`. With `partial`, the family's attention may turn a part of each head."""
     rope = _parameters(options)
+    plain = {"theta": rope["rope_theta"], "fraction": rope["partial_rotary_factor"] if partial else 1}
     kind, is_nested = rope["rope_type"], any(isinstance(value, Mapping) for value in rope.values())
-    if kind not in ("default", *_SCALINGS) or is_nested or rope.get("partial_rotary_factor") not in (None, 1):
+    if (
+        kind not in ("default", *_SCALINGS)
+        or is_nested
+        or rope["partial_rotary_factor"] not in (None, plain["fraction"])
+    ):
         raise ValueError(f"its rotary positions are {rope!r:.200}")
     if kind == "default":
-        return {"theta": rope["rope_theta"]}
+        return plain
     if rope.get("attention_factor") is None and rope.get("mscale") and rope.get("mscale_all_dim"):
         stretch = math.log(max(rope["factor"], 1)) / 10
         rope["attention_factor"] = (1 + rope["mscale"] * stretch) / (1 + rope["mscale_all_dim"] * stretch)
     scaling = {ours: rope[theirs] for ours, theirs in _SCALINGS[kind].items() if rope.get(theirs) is not None}
-    return {"theta": rope["rope_theta"], "scaling": {"kind": kind, **scaling}}
+    return plain | {"scaling": {"kind": kind, **scaling}}
 
 
-def write_rotary(rotary: RotaryConfig, max_length: int) -> dict[str, Any]:
+def write_rotary(rotary: RotaryConfig, max_length: int, *, partial: bool) -> dict[str, Any]:
     """The older way, which every reader knows."""
     options: dict[str, Any] = {"rope_theta": rotary.theta, "max_position_embeddings": max_length}
+    if partial:
+        options["partial_rotary_factor"] = rotary.fraction
     if scaling := rotary.scaling:
         stated = {
             _SCALINGS[scaling.kind][name]: value for name, value in scaling if name != "kind" and value is not None

@@ -18,6 +18,7 @@ from sparsegate.models.mixer import StateSpec
 _LOGITS = "logits"
 _FREE_SHARE, _PREFIX_SHARE = 0.9, 0.25
 _USUAL_PREFIXES = 256 << 20  # bytes
+_USUAL_SNAPSHOTS = 8  # of a recurrent state, beside those bytes. A request leaves up to four.
 
 
 class State(NamedTuple):
@@ -60,7 +61,8 @@ class PagedCache:
             Group(spec, [i for i, each in enumerate(specs) if each == spec], set()) for spec in dict.fromkeys(specs)
         ]
         self.device, self.prefixes, self._stated_budget, self._budget = device, PrefixCache(), budget, budget or 0
-        self._most_prefixes = _USUAL_PREFIXES if budget is None else budget
+        snapshot = sum(group.page_bytes for group in self.groups if group.spec.recurrent)
+        self._most_prefixes = _USUAL_PREFIXES + _USUAL_SNAPSHOTS * snapshot if budget is None else budget
         self._is_recurrent = any(spec.recurrent for spec in specs)
         self._tables = weakref.WeakSet[PageTable]()  # of the running requests
 
