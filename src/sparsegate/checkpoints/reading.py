@@ -109,7 +109,8 @@ class Checkpoint:
     def _stored(self) -> dict[str, LazyTensor]:
         tensors = self.source.tensors()
         if not self.source.is_ours:
-            return self._renamed(tensors)
+            used = [name for name in tensors if not name.startswith(self.family.unused)]
+            return self._renamed({self.family.renamed(name): tensors[name] for name in used})
         meta = {name: tensor.spec.meta() for name, tensor in tensors.items()}
         check_weights(self._meta_model(), meta, f"The model.safetensors of {self.name}")
         return tensors
