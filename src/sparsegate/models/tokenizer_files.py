@@ -7,6 +7,7 @@ and split text in their own way, and all add the tokens that the other files lis
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -119,9 +120,9 @@ def _split_as_neox(backend: tokenizers.Tokenizer, config: Config) -> None:
     backend.normalizer, backend.post_processor = normalizers.NFC(), None
 
 
-def _split_as_qwen2(backend: tokenizers.Tokenizer, config: Config) -> None:
+def _split_as_qwen2(backend: tokenizers.Tokenizer, config: Config, letters: str = r"\p{L}") -> None:
     word = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
@@ -158,12 +159,15 @@ _CLASSES = {
     "GPT2Tokenizer": _Class(_split_as_gpt2, _ENDS | {"bos_token": END_OF_TEXT}),
     "GPTNeoXTokenizer": _Class(_split_as_neox, _ENDS | {"bos_token": END_OF_TEXT, "pad_token": "<|padding|>"}),
     "Qwen2Tokenizer": _Class(_split_as_qwen2, _ENDS | {"pad_token": END_OF_TEXT}),
+    "Qwen3_5Tokenizer": _Class(partial(_split_as_qwen2, letters=r"\p{L}\p{M}"), _ENDS | {"pad_token": END_OF_TEXT}),
     "LlamaTokenizer": _Class(_split_as_llama, _LLAMA_ENDS),
     "CodeLlamaTokenizer": _Class(_split_as_code_llama, _LLAMA_ENDS | _INFILLING),
 }
 # By model_type: the class that transformers takes whatever a checkpoint states, and where it states none.
 _IMPOSED = dict.fromkeys(("mistral", "mixtral", "granite", "granitemoe"), GENERIC_CLASS) | {"qwen2": "Qwen2Tokenizer"}
-_USUAL = dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer") | {"olmoe": "GPTNeoXTokenizer"}
+_IMPOSED |= dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer")
+_USUAL = dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer")
+_USUAL |= {"olmoe": "GPTNeoXTokenizer", "qwen3_5_text": "Qwen3_5Tokenizer"}
 
 
 def class_name(files: TokenizerFiles, model_config: Config) -> str:
