@@ -1,5 +1,6 @@
 """Writing our decoder as an ordinary checkpoint of transformers."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -23,6 +24,8 @@ from sparsegate.models import Decoder, DecoderConfig, Tokenizer
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint
 from sparsegate.models.storage import output_folder
 from sparsegate.models.tensors import LazyTensor, OnProgress, TensorSpec
+
+log = logging.getLogger(__name__)
 
 _TRAINING_ONLY = (
     *Balancing.model_fields,
@@ -71,7 +74,9 @@ def export(
                 checkpoint = open_checkpoint(source := Source(fspath(model)))
                 # An adapter's sum is rounded to the dtype of the weights that it is added into.
                 weights = checkpoint.weights(Precision(torch.float32) if source.is_adapter and asked else None)
-                result = to_transformers(checkpoint.config, weights, checkpoint.tokenizer, asked)
+                result = to_transformers(
+                    checkpoint.config, weights, checkpoint.tokenizer, asked, base=checkpoint.source
+                )
             except UnsupportedError as error:
                 raise ValueError(f"{model} needs no export: it is for transformers already, and {error}.") from None
         result.write(folder, on_progress)
@@ -83,8 +88,14 @@ def to_transformers(
     weights: Mapping[str, LazyTensor],
     tokenizer: Tokenizer | None,
     dtype: torch.dtype | None = None,
+    *,
+    base: Source | None = None,
 ) -> LazyCheckpoint:
-    """A decoder as a checkpoint of the family that `choose_family` finds, or else a `NoFamilyError`."""
+    """A decoder as a checkpoint of the family that `choose_family` finds, or else a `NoFamilyError`.
+
+    Args:
+        base: what it was read from. The tensors there that text does not use, such as a vision tower's, are kept.
+    """
     stated, dtype = choose_family(config), dtype or weights["embedding"].spec.dtype
     # transformers would otherwise fill in the token ids of the family's own tokenizer.
     ends = list(tokenizer.end_ids) if tokenizer else []
@@ -93,7 +104,11 @@ def to_transformers(
     stated.pop("auto_map", None)  # it names code that is not written, and that the decoder did not follow
     family = family_of(stated)
     plain = family.export_weights(_plain_weights(weights, config), config)
-    return LazyCheckpoint(with_dtype(stated, dtype), _their_tensors(plain, config, family, dtype), tokenizer)
+    stored = base.tensors() if base and family.unused else {}
+    unused = {name: tensor for name, tensor in stored.items() if name.startswith(family.unused)}
+    if "vision_config" in stated and not unused:
+        log.warning("The result has only the text model. Its base's vision tower was not kept with our decoder.")
+    return LazyCheckpoint(with_dtype(stated, dtype), _their_tensors(plain, config, family, dtype) | unused, tokenizer)
 
 
 def choose_family(config: DecoderConfig) -> dict[str, Any]:
