@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import sparsegate as sg
 from sparsegate.models import Decoder
-from tests.checkpoints.samples import FAMILIES, IDS, distance, their_model, tokenizer
+from tests.checkpoints.samples import IDS, SPARSE, distance, their_model, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -35,7 +35,9 @@ def adapted(folder, family="mixtral", **options):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, EXPERTS | ATTENTION) for family in FAMILIES if family not in ("llama", "mistral")),
+        *((family, EXPERTS | ATTENTION) for family in SPARSE),
+        ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "k_proj"]}),
+        ("qwen3_5_text", {"target_modules": "all-linear"}),
         ("llama", {"target_modules": "all-linear"}),
         ("qwen2_moe", {"target_modules": r".*\.(k_proj|shared_expert_gate)", "use_rslora": True}),
         ("mixtral", {"target_modules": [], "target_parameters": ["experts.down_proj", "gate.weight"], "lora_alpha": 5}),

@@ -53,6 +53,7 @@ def check_both_ways(family, options, folder):
         ("qwen2_moe", WINDOW, [7, None]),
         ("qwen2_moe", WINDOW | {"max_window_layers": 0}, [None, None]),
         ("qwen2_moe", WINDOW | FULL_THEN_SLIDING, [None, 7]),
+        ("qwen3", WINDOW | {"max_window_layers": 1}, [None, 7]),
         ("qwen3_moe", WINDOW, [7, 7]),
         ("qwen3_moe", {"sliding_window": 7}, [None, None]),
     ],
@@ -76,6 +77,12 @@ def test_sliding_windows(family, options, windows, tmp_path):
         ("olmoe", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.7}}, 192),
         ("granitemoe", {"rope_scaling": YARN | {"attention_factor": 1.5}, "max_position_embeddings": 300}, 300),
         ("mistral", {"rope_scaling": YARN | {"factor": None}}, 64),
+        ("qwen3_next", {"rope_scaling": YARN, "full_attention_interval": 2, "partial_rotary_factor": 0.5}, 192),
+        (
+            "qwen3_5_text",
+            {"rope_parameters": YARN | {"partial_rotary_factor": 0.75}, "full_attention_interval": 2},
+            192,
+        ),
     ],
     ids=str,
 )

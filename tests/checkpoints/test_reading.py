@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, Pr
 import sparsegate as sg
 from sparsegate import hf
 from sparsegate.checkpoints import Checkpoint, Source, UnsupportedError, families
+from sparsegate.checkpoints.families.multimodal import Multimodal
 from sparsegate.kernels.cpu import isa
 from sparsegate.models import Decoder
 from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config, our_model, their_model, tokenizer
@@ -50,7 +51,7 @@ def test_options_left_out_take_the_defaults_of_transformers(name, tmp_path):
     assert family.read_config(bare) == family.read_config(filled.to_diff_dict())
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", [name for name, each in families.FAMILIES.items() if not isinstance(each, Multimodal)])
 def test_every_option_that_transformers_declares_is_known(name):
     """An unknown field is passed over, which is right only while transformers passes it over too."""
     family = families.FAMILIES[name]
@@ -91,6 +92,8 @@ def test_a_config_as_transformers_4_wrote_it_is_read(mixtral):
         ("mixtral", {"sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]}),
         ("qwen3_moe", {"hidden_act": "gelu"}),
         ("granitemoe", {"is_causal": False}),
+        ("qwen3_5_text", {"attention_bias": True}),
+        ("qwen3_5_moe_text", {"hidden_act": "gelu"}),
     ],
     ids=str,
 )

@@ -16,12 +16,11 @@ from sparsegate.training.checkpoint import began_in_transformers
 from sparsegate.training.metrics import read_records
 from sparsegate.training.saving import format_of_run, replace_model
 from sparsegate.training.setup import pretrained_model
-from tests.checkpoints.samples import FAMILIES, IDS, distance, edit_config
+from tests.checkpoints.samples import FAMILIES, HYBRIDS, IDS, SPARSE, distance, edit_config
 from tests.checkpoints.test_adapters import ATTENTION, EXPERTS, adapted
 
 pytestmark = [pytest.mark.usefixtures("no_plots"), pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
-SPARSE = [family for family in FAMILIES if family not in ("llama", "mistral")]
 TUNING = {"batch_size": 2, "steps": 2, "learning_rate": 0.01, "valid_tokens": 32, "context": 16, "precision": "float32"}
 
 
@@ -41,7 +40,9 @@ def test_gradients_and_their_stored_names_are_those_of_transformers(tmp_path, fa
     if not lora:
         theirs = AutoModelForCausalLM.from_pretrained(source, experts_implementation="eager")
     loss = torch.nn.functional.cross_entropy(theirs(IDS).logits.mT, IDS.flip(1))
-    with_gradients_for_weights(theirs, loss).save_pretrained(tmp_path / "theirs")
+    with_gradients_for_weights(theirs, loss).save_pretrained(
+        tmp_path / "theirs", save_original_format=family != "qwen3_5_moe_text"
+    )
 
     settings = Settings.of(TUNING | {"from_model": source, "lora": lora})
     ours = pretrained_model(Source(source), settings, World(), fit_context=False, in_transformers=False)[0].model.eval()
@@ -51,6 +52,8 @@ def test_gradients_and_their_stored_names_are_those_of_transformers(tmp_path, fa
 
     got, wanted = (load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("ours", "theirs"))
     assert got.keys() == wanted.keys()
+    if family in HYBRIDS:  # which store these norms less 1
+        got |= {name: each + 1 for name, each in got.items() if "norm" in name and "linear_attn" not in name}
     assert max(distance(got[name], wanted[name]) for name in wanted if not name.endswith("k_proj.bias")) < 1e-4
 
 

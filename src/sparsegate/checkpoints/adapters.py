@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsegate.checkpoints.families import Family, UnsupportedError, family_of
+from sparsegate.checkpoints.families import UnsupportedError, family_of
+from sparsegate.checkpoints.families.multimodal import Multimodal
 from sparsegate.checkpoints.precision import Precision
 from sparsegate.checkpoints.reading import Checkpoint
 from sparsegate.checkpoints.source import ADAPTER_WEIGHTS_FILE, Source
@@ -105,8 +106,7 @@ class _AdaptedCheckpoint(Checkpoint):
             if value and name not in _HONOURED and value not in _PLAIN.get(name, ()):
                 raise UnsupportedError(f"it has {name}={value!r:.60}, which needs PEFT")
         super().__init__(self._adapter.base)
-        if type(family_of(self.source.config)).import_weights is not Family.import_weights:
-            raise UnsupportedError("the decoder rearranges the weights of its base's family")
+        self.family = family_of(self.source.config)
         self._check_tokenizer(source.folder)
 
     @cached_property
@@ -119,15 +119,22 @@ class _AdaptedCheckpoint(Checkpoint):
 
     def weights(self, precision: Precision | None = None) -> dict[str, LazyTensor]:
         updates = list(self._updates(shapes := self._shapes()))
-        if self._trainable or (precision and precision.quantize):
-            return self._factors(updates, shapes) | super().weights(precision)
+        factors = self._factors(updates, shapes) if self._trainable or (precision and precision.quantize) else {}
         weights = super().weights(precision)
+        theirs = dict(self.family.export_weights(weights, self.config))  # whose rows are those that the adapter means
+        if any(theirs[name] is not weights[name] for name in weights if name.endswith(_EXPERTS)):
+            raise UnsupportedError("the decoder rearranges the experts of its base's family")
+        if factors:
+            return factors | weights
         for name, own in groupby(updates, lambda update: update.weight):
-            weights[name] = LazyTensor(weights[name].spec, partial(_updated, weights[name], list(own)))
-        return weights
+            theirs[name] = LazyTensor(theirs[name].spec, partial(_updated, theirs[name], list(own)))
+        updated = self.family.import_weights(theirs, self.config)
+        return weights | {update.weight: updated[update.weight] for update in updates}
 
     def _updates(self, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[_Update]:
-        options, left = self._adapter.options, dict(self._adapter.tensors)
+        options, left = self._adapter.options, {}
+        for key, tensor in self._adapter.tensors.items():
+            left[key.replace(name := key.removeprefix(KEY_PREFIX), self.family.renamed(name))] = tensor
         for name, shape in shapes.items():
             for first_row, part, part_shape in _parts(name, shape, self.config) if len(shape) > 1 else ():
                 keys = _keys(part)
@@ -190,9 +197,15 @@ def to_peft(
         "target_modules": [],
         "target_parameters": sorted(targets),
     }
-    return LazyCheckpoint(
-        base.config if base.is_adapter else options, tensors, tokenizer, ADAPTER_FILE, ADAPTER_WEIGHTS_FILE
-    )
+    stated = base.config if base.is_adapter else options
+    if isinstance(family := family_of(config.transformers_config or {}), Multimodal):
+        stated = stated | naming_class(family.architecture)
+    return LazyCheckpoint(stated, tensors, tokenizer, ADAPTER_FILE, ADAPTER_WEIGHTS_FILE)
+
+
+def naming_class(architecture: str) -> dict[str, Any]:
+    """The options by which `AutoPeftModelForCausalLM` builds a whole multimodal model, and not just its text model."""
+    return {"task_type": None, "auto_mapping": {"base_model_class": architecture, "parent_library": "transformers"}}
 
 
 def _parts(name: str, shape: tuple[int, ...], config: DecoderConfig) -> Iterator[tuple[int, str, tuple[int, ...]]]:

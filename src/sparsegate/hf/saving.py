@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from sparsegate.checkpoints import Source
-from sparsegate.checkpoints.adapters import KEY_PREFIX
+from sparsegate.checkpoints.adapters import KEY_PREFIX, naming_class
 from sparsegate.checkpoints.precision import with_dtype
 from sparsegate.checkpoints.source import ADAPTER_WEIGHTS_FILE
 from sparsegate.hf.meta_model import MetaModel, config_of, on_meta_device
@@ -119,8 +119,8 @@ def write_adapter(model: PeftModel, origin: Origin | None, folder: Path) -> None
     options = read_json(folder / ADAPTER_FILE)
     if any(renamed(name) != name for name in model.targeted_module_names):  # a pattern might now match others, or none
         options["target_modules"] = [renamed(name) for name in model.targeted_module_names]
-    if whole := _class_beyond_text(config_of(origin.stated)):  # AutoPeftModelForCausalLM reads it if there is no task
-        options |= {"task_type": None, "auto_mapping": {"base_model_class": whole, "parent_library": "transformers"}}
+    if whole := _class_beyond_text(config_of(origin.stated)):
+        options |= naming_class(whole)
     LazyCheckpoint(options, tensors, None, ADAPTER_FILE, ADAPTER_WEIGHTS_FILE).write(folder)
 
 

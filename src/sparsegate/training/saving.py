@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from sparsegate.checkpoints import Source
-from sparsegate.checkpoints.adapters import to_peft
+from sparsegate.checkpoints.adapters import Adapter, to_peft
 from sparsegate.checkpoints.exporting import to_transformers
 from sparsegate.models import Decoder, DecoderConfig, LanguageModel, Tokenizer
 from sparsegate.models.lazy_checkpoint import LazyCheckpoint, own_format
@@ -30,7 +30,9 @@ def format_of_run(settings: Settings) -> Format:
     """A fine-tune is stored for whatever read its base."""
     if settings.from_model is None or (base := Source(settings.from_model)).is_ours:
         return own_format
-    return partial(to_peft, base) if settings.lora else to_transformers
+    if settings.lora:
+        return partial(to_peft, base)
+    return partial(to_transformers, base=Adapter(base).base if base.is_adapter else base)
 
 
 def save_model(model: LanguageModel, folder: str | PathLike[str]) -> None:

@@ -156,8 +156,9 @@ def _check_trains_alike(base: Checkpoint, settings: Settings) -> None:
         raise UnsupportedError("it is dense, and the decoder has adapters only on experts")
     if settings.quantize and settings.quantize_experts_only:
         raise UnsupportedError("the decoder quantises more than its experts")
+    stated = base.source.config.get("text_config") or base.source.config
     for option in ("attention_dropout", "router_jitter_noise"):
-        require(option, base.source.config.get(option) or 0, 0)
+        require(option, stated.get(option) or 0, 0)
 
 
 def _place(
