@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -19,7 +20,7 @@ from sparsegate import functional
 from sparsegate.checkpoints.precision import choose_format, is_matrix
 from sparsegate.kernels.cpu.graph import Graph
 from sparsegate.layers import MoEConfig
-from sparsegate.models import Decoder, DecoderConfig, Engine, Replies, Sampling
+from sparsegate.models import Decoder, DecoderConfig, DeltaNetConfig, Engine, Replies, Sampling
 
 PEERS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_K_M"}
 STEPS, ROUNDS = 64, 5
@@ -131,11 +132,25 @@ def outside_the_graph(options, windows):
         yield kind, *(f"{statistics.median(each):.1%}" for each in zip(*shares, strict=True))
 
 
-def random_qwen3(kind, layers=4):
-    """Layers of Qwen3-30B-A3B's shape under a small vocabulary. Each matrix repeats one random expert."""
+def qwen3(layers=4):
+    """Layers of Qwen3-30B-A3B's shape under a small vocabulary."""
     moe = MoEConfig(d_model=2048, d_expert=768, num_experts=128, top_k=8)
     sizes = {"d_model": 2048, "num_heads": 32, "num_kv_heads": 4, "head_dim": 128, "d_ff": 6144}
-    config = DecoderConfig(vocab_size=4096, max_length=4096, num_layers=layers, moe=moe, qk_norm="head", **sizes)
+    return DecoderConfig(vocab_size=4096, max_length=4096, num_layers=layers, moe=moe, qk_norm="head", **sizes)
+
+
+def qwen3_6():
+    """A tenth of Qwen3.6-35B-A3B's layers and of its vocabulary."""
+    moe = MoEConfig(d_model=2048, d_expert=512, num_experts=256, top_k=8, shared_experts=1, shared_gate=True)
+    delta_net = DeltaNetConfig(num_heads=32, num_key_heads=16, key_dim=128, value_dim=128)
+    attention = {"num_heads": 16, "num_kv_heads": 2, "head_dim": 256, "rotary": {"fraction": 0.25}}
+    attention |= {"qk_norm": "head", "output_gate": True}
+    layers = [{"mixer": mixer, "feed_forward": moe} for mixer in (delta_net, delta_net, delta_net, attention)]
+    return DecoderConfig(vocab_size=24832, max_length=4096, d_model=2048, layers=layers)
+
+
+def random_model(config, kind):
+    """Each matrix repeats one random expert."""
     with torch.device("meta"):
         shapes = {name: each.shape for name, each in Decoder(config).state_dict().items()}
 
@@ -151,11 +166,11 @@ def random_qwen3(kind, layers=4):
     return Decoder.of_weights(config, {name: draw(name, shape) for name, shape in shapes.items()}, None, "random")
 
 
-def other_shape(options, windows):
+def other_shape(config, options, windows):
     for kind in PEERS:
-        model = random_qwen3(kind)
+        model = random_model(config, kind)
         prefill, decode, share = our_rates(model, iter(torch.randint(4096, (64, 1, TOKENS))))
-        config, moe = model.config, model.config.moe
+        moe = config.moe
         # Only a prompt's last token meets the head and the last block's experts.
         weights = config.active_parameters - (2 * config.vocab_size + 3 * moe.top_k * moe.d_expert) * config.d_model
         yield kind, f"{prefill:.0f}", f"{2 * weights * prefill / 1e9:.0f}", f"{decode:.0f}", f"{share:.0%}"
@@ -174,11 +189,13 @@ def divergences(options, windows):
         yield kind, f"{torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in pairs]).mean():.2g}"
 
 
+SHAPE_COLUMNS = ["Prefill", "GOP/s", "Decode", "Of the read rate"]
 PARTS = {
     "speed": (against_llama_cpp, ["Ours, against", "Prefill", "Decode", "Decode, of the read rate", "MB"]),
     "loads": (other_loads, ["", "Prefill of 4,096", "Decode after it", "Decode, batch 8", "Seconds to a first token"]),
     "outside": (outside_the_graph, ["Outside the graph", "Whole reply", "Stream, frozen", "Stream"]),
-    "shape": (other_shape, ["Qwen3's layers", "Prefill", "GOP/s", "Decode", "Of the read rate"]),
+    "shape": (partial(other_shape, qwen3()), ["Qwen3's layers", *SHAPE_COLUMNS]),
+    "hybrid": (partial(other_shape, qwen3_6()), ["Qwen3.6's layers", *SHAPE_COLUMNS]),
     "kl": (divergences, ["", "Mean KL"]),
 }
 
