@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import sparsegate as sg
 from sparsegate.checkpoints.families import UnsupportedError, family_of
-from sparsegate.models import Decoder, Engine
+from sparsegate.layers import MoEConfig
+from sparsegate.models import AttentionConfig, Decoder, DecoderConfig, DeltaNetConfig, Engine
 from sparsegate.training import train
 from sparsegate.training.checkpoint import began_in_transformers
 from tests.checkpoints.samples import IDS, distance, multimodal, their_model, tokenizer
@@ -97,13 +98,26 @@ def test_later_prompts_start_from_snapshots(moe):
     assert {spec.recurrent for spec in model.state_specs()} == {False, True}
 
 
+def test_a_side_request_does_not_evict_a_conversation_whose_snapshots_are_large(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparsegate.models.engine.cache._USUAL_PREFIXES", 0)
+    their_model("qwen3_5_text", layer_types=["linear_attention"] * 2, max_position_embeddings=99).save_pretrained(
+        tmp_path
+    )
+    engine = Engine(model := sg.load(tmp_path))
+    for prompt in [1] * 70, [2] * 70, [1] * 72:
+        request = start(engine, prompt)
+        finish(engine)
+    assert request.speed.prefill_tokens == 2
+    assert_as_a_full_pass(model, request)
+
+
 def test_the_torch_forms_decode_as_on_another_device(moe):
-    engine = Engine(model := sg.load(moe, "float64"), max_batch_tokens=50)
+    engine, theirs = Engine(model := sg.load(moe, "float64"), max_batch_tokens=50), reference(moe)
     requests = [start(engine, length) for length in (2, 60, 125)]
     finish(engine)
     assert model.state_specs()[0].dtype == torch.float64
     for request in requests:
-        assert_as_a_full_pass(reference(moe), request)
+        assert_as_a_full_pass(theirs, request)
 
 
 def test_an_export_has_its_bases_config_and_every_tensor(base, tmp_path):
@@ -111,6 +125,23 @@ def test_an_export_has_its_bases_config_and_every_tensor(base, tmp_path):
     got, wanted = (load_file(each / "model.safetensors") for each in (out, base))
     torch.testing.assert_close(got, wanted, rtol=0, atol=2e-7)
     assert config(out).items() >= config(base).items()
+
+
+@pytest.mark.parametrize(("sparse_layers", "family"), [(0, "qwen3_5_text"), (1, "qwen3_next"), (2, "qwen3_5_moe_text")])
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+def test_a_new_hybrid_is_exported_as_the_first_family_that_holds_it(sparse_layers, family, tmp_path):
+    delta_net = DeltaNetConfig(num_heads=4, num_key_heads=2, key_dim=8, value_dim=4, conv_taps=2)
+    attention = AttentionConfig(num_heads=2, num_kv_heads=1, head_dim=8, qk_norm="head", output_gate=True)
+    blocks = [MoEConfig(d_model=16, d_expert=8, num_experts=4, top_k=2)] * sparse_layers + [{"d_ff": 8}] * 2
+    layers = [
+        {"mixer": mixer, "feed_forward": block} for mixer, block in zip((attention, delta_net), blocks, strict=False)
+    ]
+    ours = Decoder(DecoderConfig(vocab_size=260, max_length=32, d_model=16, layers=layers)).eval()
+    out = sg.export(ours, tmp_path / "out")
+    assert config(out)["model_type"] == family
+    assert distance(reference(out)(IDS), ours(IDS)) < 1e-5
+    with pytest.raises(ValueError, match="lacks residual_scale"):
+        sg.export(Decoder(ours.config.model_copy(update={"residual_scale": 0.5})), tmp_path / "refused")
 
 
 def test_norms_in_bfloat16_lose_nothing_to_their_offset(folders, tmp_path):

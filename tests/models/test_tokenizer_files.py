@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from sparsegate.models import Tokenizer
 
 TEXTS = ["The cat sees 12345 hens.", " a  1\n\n2", "cafe\u0301 DON'T", "<s>cat</s> cat <new> <pad><x>", "猫.\n\n"]
+TEXTS += ["नमस्ते"]  # whose marks only Qwen3.5 keeps within a word
 
 
 def byte_level():

@@ -1,4 +1,4 @@
-"""Attention and routing at the vector widths of other processors, which LLVM splits or widens to run here."""
+"""Attention, recurrences and routing at the vector widths of other processors, which LLVM splits or widens to run here."""
 
 import pytest
 import torch
@@ -6,6 +6,8 @@ import torch
 from sparsegate.functional.routing import fused_logits, fused_top_k
 from sparsegate.kernels.cpu import isa
 from tests.functional.test_attention import assert_near, check_packed, oracle, paged, sequence
+from tests.functional.test_recurrent import PASSES, convolution, rule
+from tests.functional.test_recurrent import paged as recurrent_paged
 
 
 @pytest.fixture(params=[isa.AVX512, isa.AVX2, isa.NEON], ids=lambda each: each.name, autouse=True)
@@ -23,6 +25,12 @@ def test_a_prompt_and_then_a_step_attend_as_the_oracle(group, width):
 @pytest.mark.parametrize(("group", "width"), [(1, 256), (3, 6), (7, 80)])
 def test_attention_has_the_oracles_gradient(group, width):
     check_packed(1, 261, 1, group, width)
+
+
+def test_the_recurrent_kernels_give_the_oracles_result():
+    for function, wanted, tokens, weights, size in convolution(4, 531), rule(1, 2, 19, 70):
+        got = recurrent_paged(function, tokens, weights, size, PASSES)
+        assert_near(got, wanted(*(each.double() for each in tokens + weights)))
 
 
 def test_routing_picks_the_best_experts():
