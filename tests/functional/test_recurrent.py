@@ -81,7 +81,7 @@ def test_the_kernel_gives_the_oracles_result_and_the_same_bits_wherever_a_sequen
 
 @each_case
 def test_the_torch_form_continues_a_state(case, monkeypatch):
-    monkeypatch.setattr(recurrent, "choose_backend", lambda *_: "torch")
+    monkeypatch.setattr(recurrent, "has_cpu_kernels", lambda *_: False)
     function, oracle, tokens, weights, size = case[0](*case[1:])
     wanted = oracle(*(each.double() for each in tokens + weights))
     assert distance(paged(function, tokens, weights, size, PASSES), wanted) < 2e-5

@@ -12,7 +12,7 @@ from torch.nn.functional import pad, silu, softplus
 
 from sparsegate.functional.checks import without_autocast
 from sparsegate.functional.fusion import can_fuse
-from sparsegate.kernels.backends import choose_backend
+from sparsegate.kernels.backends import has_cpu_kernels
 from sparsegate.kernels.paging import RecurrentState, history_size, matrices_size
 
 _CHUNK = 64
@@ -75,7 +75,7 @@ def state_dtype(dtype: torch.dtype) -> torch.dtype:
 def _takes_kernel(state: RecurrentState | None, *tensors: Tensor) -> bool:
     """The kernels order a state in their own way, so with one the choice rests on the device and the dtype alone."""
     if state is not None:
-        return choose_backend("auto", tensors[0].device, state_dtype(tensors[0].dtype)) == "cpu"
+        return has_cpu_kernels(tensors[0].device, state_dtype(tensors[0].dtype))
     return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)) and can_fuse(*tensors)
 
 
