@@ -1,4 +1,4 @@
-"""Attention, recurrences and routing at the vector widths of other processors, which LLVM splits or widens to run here."""
+"""Attention, recurrences and routing at other processors' vector widths, which LLVM splits or widens to run here."""
 
 import pytest
 import torch
