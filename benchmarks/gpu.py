@@ -17,6 +17,7 @@ from sparsegate import functional
 SHAPES = [(2048, 768, 128, 8), (4096, 512, 128, 8), (4096, 14336, 8, 2)]
 TESTS = [
     "tests/functional/test_experts.py",
+    "tests/models/test_on_gpu.py",
     *(f"tests/kernels/triton/test_{name}.py" for name in ("kernels", "device")),
 ]
 DTYPE = torch.bfloat16
