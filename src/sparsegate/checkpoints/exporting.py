@@ -18,6 +18,7 @@ from sparsegate.checkpoints.families import FAMILIES, Family, SparseFamily, Unsu
 from sparsegate.checkpoints.families.base import Weights, settings_of
 from sparsegate.checkpoints.precision import Precision, float_dtype, with_dtype
 from sparsegate.checkpoints.source import Source
+from sparsegate.functional.row_parts import by_whole_name, joined_shape
 from sparsegate.layers import Balancing
 from sparsegate.layers.experts import FACTORS, with_update
 from sparsegate.models import Decoder, DecoderConfig, Tokenizer
@@ -152,20 +153,23 @@ def _meaning(config: DecoderConfig) -> dict[str, Any]:
 
 
 def _plain_weights(weights: Mapping[str, LazyTensor], config: DecoderConfig) -> Weights:
-    """In floats, with adapters and scales folded in."""
+    """In floats, with row parts joined, and adapters and scales folded in."""
 
-    def pieces(name: str) -> Iterator[Tensor]:
-        weight = weights[name].read()
-        if functional.is_quantized(weight):
-            weight = functional.dequantize(weight)
+    def pieces(name: str, parts: list[LazyTensor]) -> Iterator[Tensor]:
+        stored = map(LazyTensor.read, parts)
+        floats = [functional.dequantize(each) if functional.is_quantized(each) else each for each in stored]
+        weight = torch.cat(floats, -2) if len(floats) > 1 else floats[0]
         if f"{name}_a" in weights:
             weight = with_update(weight, weights[f"{name}_a"].read(), weights[f"{name}_b"].read())
         yield weight.float()
 
-    plain = {name: weight for name, weight in weights.items() if name.rpartition(".")[2] not in _UNWRITTEN}
-    for name, weight in plain.items():
-        if weight.spec.format or f"{name}_a" in weights:
-            plain[name] = LazyTensor(TensorSpec(weight.spec.shape, torch.float32), partial(pieces, name))
+    plain = {}
+    for name, parts in by_whole_name(weights).items():
+        if len(parts) > 1 or parts[0].spec.format or f"{name}_a" in weights:
+            shape = joined_shape([part.spec.shape for part in parts])
+            plain[name] = LazyTensor(TensorSpec(shape, torch.float32), partial(pieces, name, parts))
+        elif name.rpartition(".")[2] not in _UNWRITTEN:
+            plain[name] = parts[0]
     for layer, moe in config.sparse_layers.items():
         if moe.routed_scale != 1:
             down = f"blocks.{layer}.feed_forward.experts.down"

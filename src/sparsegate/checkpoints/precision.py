@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sparsegate.functional.row_parts import whole_name
 from sparsegate.kernels.quantization import FORMATS, WIDTH_STEP, Format, format_named, writable_formats
 from sparsegate.models import DecoderConfig
 from sparsegate.models.memory import free_memory, gibibytes
@@ -42,7 +43,7 @@ def note_unquantized(formats: Mapping[str, Format | None]) -> None:
 
 def is_matrix(name: str) -> bool:
     """Whether a weight is one of the large ones: not a router, a norm, a bias or an adapter."""
-    return name.rpartition(".")[2] in _MATRICES and ".router." not in name
+    return whole_name(name).rpartition(".")[2] in _MATRICES and ".router." not in name
 
 
 def float_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

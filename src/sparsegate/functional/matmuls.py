@@ -1,6 +1,7 @@
 """The experts op, and dense layers on the same kernels."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,10 +9,13 @@ from torch import Tensor
 
 from sparsegate.functional import operators
 from sparsegate.functional.checks import compute_dtype
-from sparsegate.functional.fusion import is_capturing
+from sparsegate.functional.elementwise import concatenate
+from sparsegate.functional.fusion import can_fuse, is_capturing, kernels
+from sparsegate.functional.row_parts import RowParts
 from sparsegate.kernels.activations import Activation
-from sparsegate.kernels.backends import suits_torch_linear
+from sparsegate.kernels.backends import groups_class, suits_torch_linear
 from sparsegate.kernels.flow import Projection
+from sparsegate.kernels.groups import Rows
 from sparsegate.kernels.quantization import QuantizedTensor, is_quantized
 
 
@@ -61,8 +65,12 @@ def experts(
     up_extras, down_extras = (up_bias, *(up_lora or (None, None))), (down_bias, *(down_lora or (None, None)))
     if isinstance(activation, str):
         activation = Activation.of(activation)
-    if post is not None or not isinstance(activation, Activation):
-        first, second = Projection(up, *up_extras), Projection(down, *down_extras)
+    if post is not None or not isinstance(activation, Activation) or isinstance(up, RowParts):
+        first, second = _parts(Projection(up, *up_extras)), Projection(down, *down_extras)
+        for part in first:
+            operators.check_experts(x, expert_ids, weights, part, second)
+        if post is None and _suits_gate_kernel(x, weights, first, second, activation):
+            return _with_gates_apart(x, expert_ids, weights, first, second, backend, dtype)
         return _unfused(x, expert_ids, weights, first, second, activation, post, backend, dtype)
     if max_rows is not None and max_rows < 0:
         raise ValueError(f"max_rows={max_rows} is negative; give a count of pairs, or leave it out.")
@@ -89,6 +97,42 @@ def _needs_grad(tensors: tuple[Tensor | None, ...]) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
+def _parts(layer: Projection) -> list[Projection]:
+    """A layer for each part of a `RowParts`, or else the layer itself."""
+    weight, bias, lora_a, lora_b = layer
+    if not isinstance(weight, RowParts):
+        return [layer]
+    shares = zip(weight, weight.split(bias, 1), weight.split(lora_b, 1), strict=True)
+    return [Projection(part, own_bias, lora_a, own_b) for part, own_bias, own_b in shares]
+
+
+def _suits_gate_kernel(x: Tensor, weights: Tensor, up: list[Projection], down: Projection, activation: object) -> bool:
+    return (
+        [part.weight.shape[1] for part in up] == [down.weight.shape[2]] * 2
+        and activation == Activation.of("swiglu")
+        and can_fuse(x, weights)
+        and not _needs_grad((x, weights, *chain(*up, down)))
+    )
+
+
+def _with_gates_apart(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    up: list[Projection],
+    down: Projection,
+    backend: str,
+    dtype: torch.dtype,
+) -> Tensor:
+    """SwiGLU on a stack of gates and one of values. Unlike `_unfused` it sorts once, and a graph can capture it."""
+    rows, num_experts = expert_ids.numel(), down.weight.shape[0]
+    groups = groups_class(backend, x.device, dtype, rows / num_experts).sort(expert_ids, num_experts, rows, dtype)
+    gates, values = (groups.matmul(part.terms(groups, Rows(x, by_token=True)), part.bias, dtype) for part in up)
+    hidden = kernels().arithmetic.gate(values, gates, silu=True)
+    outputs = groups.matmul(down.terms(groups, Rows(hidden)), down.bias, groups.addend_dtype)
+    return groups.combine(outputs, weights, dtype)
+
+
 def _project(x: Tensor, layer: Projection, expert_ids: Tensor, backend: str, dtype: torch.dtype) -> Tensor:
     weight, key = _operand(layer.weight)
     return _linear((x, weight, *layer[1:]), expert_ids, key, backend, dtype)
@@ -103,7 +147,7 @@ def _unfused(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    up: Projection,
+    up: list[Projection],
     down: Projection,
     activation: Callable[[Tensor], Tensor],
     post: Callable[[Tensor, Tensor], Tensor] | None,
@@ -111,11 +155,11 @@ def _unfused(
     dtype: torch.dtype,
 ) -> Tensor:
     """The two grouped matmuls with the caller's functions around them, one row per pair."""
-    operators.check_experts(x, expert_ids, weights, up, down)
-    (tokens, width), choices, num_experts = x.shape, expert_ids.shape[1], up.weight.shape[0]
+    (tokens, width), choices, num_experts = x.shape, expert_ids.shape[1], down.weight.shape[0]
     ids = expert_ids.reshape(-1, 1)
-    pre = _project(x[:, None].expand(-1, choices, -1).flatten(0, 1), up, ids, backend, dtype)
-    outputs = _project(activation(pre), down, ids, backend, dtype)
+    rows = x[:, None].expand(-1, choices, -1).flatten(0, 1)
+    pre = [_project(rows, part, ids, backend, dtype) for part in up]
+    outputs = _project(activation(torch.cat(pre, 1) if len(pre) > 1 else pre[0]), down, ids, backend, dtype)
     live = ids.long() < num_experts
     if post is not None:  # the zeros of a pair with no expert may be outside its domain
         outputs = post(outputs.where(live, 1), ids[:, 0].long().clamp(max=num_experts - 1)).where(live, 0)
@@ -125,6 +169,8 @@ def _unfused(
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
     """`torch.nn.functional.linear` for x [..., D], weight [N, D] and bias [N], as a layer of one expert."""
+    if isinstance(weight, RowParts):
+        return concatenate([linear(x, *each, backend) for each in zip(weight, weight.split(bias, 0), strict=True)])
     if x.dim() == 0 or weight.dim() != 2:
         raise ValueError(f"x has shape {list(x.shape)} and weight {list(weight.shape)}; give [..., D] and [N, D].")
     if _torch_accepts(x, weight, bias) and (

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sparsegate import functional
 from sparsegate.functional.elementwise import multiply
+from sparsegate.functional.row_parts import RowParts
 from sparsegate.layers.config import MoEConfig
 from sparsegate.layers.initialization import initialize_experts
 from sparsegate.layers.shards import local
@@ -67,7 +68,11 @@ class LoraExperts(Experts):
 
     def __init__(self, experts: Experts, rank: int, *, merged: bool) -> None:
         super().__init__(experts.config, count=0, width=1, backend=experts.backend)
-        self.up, self.down, self.rank, self.merged = experts.up, experts.down, rank, merged
+        if isinstance(experts.up, RowParts):
+            RowParts.replace(self, "up", experts.up)
+        else:
+            self.up = experts.up
+        self.down, self.rank, self.merged = experts.down, rank, merged
         self.up_a, self.up_b = _factors(experts.up, rank)
         self.down_a, self.down_b = _factors(experts.down, rank)
         self.register_state_dict_post_hook(_store_merged)

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from sparsegate import functional
+from sparsegate.functional.row_parts import RowParts, by_whole_name
 from sparsegate.layers import MoE
 from sparsegate.layers.experts import FACTORS, LoraExperts
 from sparsegate.torch_internals import stored_members, without_checkpoint_wrapper
@@ -41,7 +42,13 @@ def without_weights() -> Iterator[None]:
 
 
 def check_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
-    """Give a weightless model the adapters that `weights` hold, and refuse any misfit. `origin` names them then."""
+    """Give a weightless model the row parts and adapters in `weights`, and refuse any misfit, naming `origin`."""
+    wholes = model.state_dict(keep_vars=True)
+    for name, parts in by_whole_name(weights).items():
+        owner, _, attribute = name.rpartition(".")
+        if len(parts) > 1 and name in wholes and RowParts.make_up(parts, wholes[name]):
+            blanks = (nn.Parameter(torch.empty(part.shape, device="meta")) for part in parts)
+            RowParts.replace(model.get_submodule(owner), attribute, blanks)
     for prefix, layer in list(model.named_modules()):
         if isinstance(layer, MoE) and (first := weights.get(f"{prefix}.experts.up_a")) is not None and first.ndim == 3:
             with without_weights():
@@ -92,6 +99,9 @@ def _differences(live: nn.Module, described: nn.Module, path: str) -> Iterator[s
                 name, found, value = f"{name}.{field}", getattr(found, field), getattr(value, field)
             yield f"{path}.{name} is {found!r:.60}, where its config gives {value!r:.60}"
     parts, wanted = stored_members(live), stored_members(described)
+    for name, value in vars(live).items():
+        if isinstance(value, RowParts):
+            parts = {key: part for key, part in parts.items() if key not in value.names} | {name: value}
     for name in sorted(parts.keys() ^ wanted.keys()):
         if not (isinstance(live, LoraExperts) and name in FACTORS):
             yield f"{path}.{name} was {'added' if name in parts else 'removed'}"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sparsegate.functional.row_parts import RowParts
 from sparsegate.kernels.quantization import stored
 from sparsegate.layers import MoE
 from sparsegate.layers.shards import chunk, is_sharded, local
@@ -130,6 +131,11 @@ def _check(model: nn.Module, mesh: DeviceMesh, fsdp: bool, fsdp_options: dict[st
         )
     for layer in layers:
         check_divides(layer.config.num_experts, mesh.shape[-1])
+        if mesh.shape[-1] > 1 and isinstance(layer.experts.up, RowParts):
+            raise ValueError(
+                f"The experts are held as a GGUF file has them, which cannot be spread over {mesh.shape[-1]} ranks; "
+                "use one expert-parallel rank, or start from the original checkpoint."
+            )
     check_initializable(model)
 
 
