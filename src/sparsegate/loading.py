@@ -26,7 +26,8 @@ def load(
     It is our `Decoder` wherever that gives the same logits, and otherwise an `hf.CausalLM`.
 
     Args:
-        folder_or_hub_id: a run folder, a model folder, a transformers checkpoint or a PEFT adapter, here or on the hub.
+        folder_or_hub_id: a run folder, a model folder, a transformers checkpoint or a PEFT adapter, here or on the hub;
+            or a GGUF file, by its path or as "repo:Q4_K_M".
         dtype: a torch dtype or its name. By default, the one that the weights are stored in.
         quantize: "int8" or "int4".
         device: "cpu", "cuda", "cuda:1" and so on, or "auto" for the accelerator if there is one.

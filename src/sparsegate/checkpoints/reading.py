@@ -19,7 +19,7 @@ from sparsegate.models.weights import check_weights, without_weights
 
 
 class Checkpoint:
-    """A model folder of ours, or a checkpoint of a family that our decoder holds, under the decoder's names.
+    """A folder of ours, a GGUF file or a checkpoint of a family that our decoder holds, under the decoder's names.
 
     Making one reads the config alone. Any step raises `UnsupportedError` if the decoder cannot hold the model.
     """
@@ -28,7 +28,9 @@ class Checkpoint:
         self.source, self.name = source, source.name
         if source.is_adapter:
             raise UnsupportedError("it is an adapter of PEFT")
-        if source.is_ours:
+        if source.gguf:
+            self.config = source.gguf.config
+        elif source.is_ours:
             self.config = read_description(source.config_file, DecoderConfig)
         else:
             self.family = family_of(source.config)
@@ -39,7 +41,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return self._read_tokenizer(self.source.folder)
+        return self.source.gguf.tokenizer if self.source.gguf else self._read_tokenizer(self.source.folder)
 
     def weights(self, precision: Precision | None = None) -> dict[str, LazyTensor]:
         """The decoder's weights. Call this before reading `config`, which the stored tensors may correct."""
@@ -58,7 +60,9 @@ class Checkpoint:
         Args:
             map_experts: leave routed experts in their file, for a caller that is about to copy its shard of them.
         """
-        if not self.source.is_ours and not self.source.has_weights:  # refuse before a long download
+        if self.source.gguf:  # refuse before a long download
+            precision.check_fits(self.name, self.config, self.source.gguf.specs)
+        elif not self.source.is_ours and not self.source.has_weights:
             dtype = stated_dtype(self.source.config)
             expected = {name: TensorSpec(shape, dtype) for name, shape in self._shapes().items()}
             precision.check_fits(self.name, self.config, expected)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 DATA_HELP = "Text, JSON, CSV or Parquet files, or folders of them."
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a model folder or a hub id.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a model folder, a hub id or a GGUF file.")]
 OptionalData = Annotated[
     list[Path] | None, Argument(metavar="DATA", help=f"{DATA_HELP} Without any, Python's standard library.")
 ]

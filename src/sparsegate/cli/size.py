@@ -30,7 +30,9 @@ def _number(metavar: str, text: str) -> Any:
 
 
 def size(
-    model: Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or a config.json. No weights are read.")],
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A hub id, a folder, a GGUF file or a config.json. No weights are read.")
+    ],
     hardware: Annotated[
         str, Option(metavar="NAME", help="a100, h100, h800, h200, mi300x, or local to measure this machine's CPU.")
     ] = "h100",

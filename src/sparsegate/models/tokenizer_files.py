@@ -120,19 +120,23 @@ def _split_as_neox(backend: tokenizers.Tokenizer, config: Config) -> None:
     backend.normalizer, backend.post_processor = normalizers.NFC(), None
 
 
-def _split_as_qwen2(backend: tokenizers.Tokenizer, config: Config, letters: str = r"\p{L}") -> None:
-    word = (
+def qwen_word(letters: str = r"\p{L}") -> str:
+    """The pattern of a word in Qwen's tokenizers."""
+    return (
         rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}| ?[^\s{letters}\p{{N}}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
+
+
+def _split_as_qwen2(backend: tokenizers.Tokenizer, config: Config, letters: str = r"\p{L}") -> None:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
     backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(tokenizers.Regex(word), "isolated"), to_bytes]
+        [pre_tokenizers.Split(tokenizers.Regex(qwen_word(letters)), "isolated"), to_bytes]
     )
 
 
-def _split_as_llama(backend: tokenizers.Tokenizer, config: Config) -> None:
+def split_as_llama(backend: tokenizers.Tokenizer, config: Config) -> None:
     spaced = config.get("add_prefix_space") is not False
     scheme = ("always" if config.get("legacy") else "first") if spaced else "never"
     backend.normalizer, backend.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
@@ -142,7 +146,7 @@ def _split_as_llama(backend: tokenizers.Tokenizer, config: Config) -> None:
 
 
 def _split_as_code_llama(backend: tokenizers.Tokenizer, config: Config) -> None:
-    _split_as_llama(backend, {**config, "legacy": False})
+    split_as_llama(backend, {**config, "legacy": False})
     backend.model.unk_token = "<unk>"
 
 
@@ -160,7 +164,7 @@ _CLASSES = {
     "GPTNeoXTokenizer": _Class(_split_as_neox, _ENDS | {"bos_token": END_OF_TEXT, "pad_token": "<|padding|>"}),
     "Qwen2Tokenizer": _Class(_split_as_qwen2, _ENDS | {"pad_token": END_OF_TEXT}),
     "Qwen3_5Tokenizer": _Class(partial(_split_as_qwen2, letters=r"\p{L}\p{M}"), _ENDS | {"pad_token": END_OF_TEXT}),
-    "LlamaTokenizer": _Class(_split_as_llama, _LLAMA_ENDS),
+    "LlamaTokenizer": _Class(split_as_llama, _LLAMA_ENDS),
     "CodeLlamaTokenizer": _Class(_split_as_code_llama, _LLAMA_ENDS | _INFILLING),
 }
 # By model_type: the class that transformers takes whatever a checkpoint states, and where it states none.

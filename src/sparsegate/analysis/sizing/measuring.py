@@ -14,6 +14,7 @@ from sparsegate.analysis.sizing.hardware import Achieved, Hardware
 from sparsegate.analysis.sizing.reading import decoder_outline
 from sparsegate.checkpoints.precision import is_matrix
 from sparsegate.kernels.backends import choose_backend
+from sparsegate.kernels.quantization import FORMATS
 from sparsegate.layers import MoEConfig
 from sparsegate.models import Decoder, DecoderConfig, Engine, Sampling
 from sparsegate.models.memory import free_memory, gibibytes
@@ -79,13 +80,15 @@ class _Probe:
     """A decoder of usual proportions, with all its matrices of one kind."""
 
     def __init__(self, kind: str, width: int) -> None:
-        config = _config(width, 1)
-        layer_bytes = decoder_outline(config, "probe", torch.float32).weight_bytes(kind)
+        config, format, sized_as = _config(width, 1), FORMATS.get(kind), kind
+        if format and not format.pack:  # an outline has only the formats that can be made
+            sized_as = "int4" if format.block_bytes < 0.75 * format.block else "int8"
+        layer_bytes = decoder_outline(config, "probe", torch.float32).weight_bytes(sized_as)
         config = _config(width, max(round(_PROBE_BYTES / layer_bytes), 1))
         self.outline = decoder_outline(config, "probe", torch.float32)
-        bulk = next(weight.specs[kind] for weight in self.outline.weights if weight.routing)
+        bulk = next(weight.specs[sized_as] for weight in self.outline.weights if weight.routing)._replace(format=format)
         self.weights = {
-            name: _random(name, bulk._replace(shape=specs[kind].shape) if is_matrix(name) else specs["float32"])
+            name: _random(name, bulk._replace(shape=specs["float32"].shape) if is_matrix(name) else specs["float32"])
             for name, specs, *_ in self.outline.weights
         }
         self.model = Decoder.of_weights(config, self.weights, None, "The probe")
@@ -123,5 +126,7 @@ def _random(name: str, spec: TensorSpec) -> torch.Tensor:
         return torch.ones(shape, dtype=dtype)
     # The embedding's rows all differ and outweigh what the layers add, so that tokens route independently.
     rows = torch.randn(shape) if name == "embedding" else torch.randn(_EXPERTS, shape[-1]) / shape[-1]
+    if format and not format.pack:  # it cannot be made, and blocks of zeros take as long
+        return rows if name == "embedding" else spec.over(torch.zeros(spec.nbytes, dtype=torch.uint8))
     rows = functional.quantize(rows, format.name) if format else rows.to(dtype)
     return torch.cat([rows] * (math.prod(shape[:-1]) // len(rows))).view(shape)

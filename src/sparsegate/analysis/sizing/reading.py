@@ -1,6 +1,7 @@
 """From a config to an `Outline`. Every count is read off a model that is built without weights."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -15,13 +16,14 @@ from sparsegate.checkpoints import Source
 from sparsegate.checkpoints.families import UnsupportedError, family_of
 from sparsegate.checkpoints.limits import check_sizes, read_config_file
 from sparsegate.checkpoints.precision import Precision, is_matrix, stated_dtype
+from sparsegate.checkpoints.source import is_gguf
 from sparsegate.kernels.quantization import FORMATS, writable_formats
 from sparsegate.layers.validation import validate
 from sparsegate.models import AttentionConfig, Decoder, DecoderConfig, DeltaNetConfig
 from sparsegate.models.outline import Attention, Cached, EvenRouting, Outline, Weight, precision_of
 from sparsegate.models.storage import CONFIG_FILE, read_description
 from sparsegate.models.tensors import TensorSpec
-from sparsegate.models.weights import without_weights
+from sparsegate.models.weights import check_weights, without_weights
 
 Model = str | PathLike[str] | Mapping[str, Any] | DecoderConfig
 
@@ -33,7 +35,9 @@ def all_precisions() -> list[str]:
 
 
 def read_outline(source: Model) -> Outline:
-    """Outline a hub id, a folder, a config.json, or the contents of one. What cannot be counted raises."""
+    """Outline a hub id, a folder, a GGUF file, a config.json, or the contents of one. What cannot be counted raises."""
+    if isinstance(source, str | PathLike) and is_gguf(name := fspath(source)) and (gguf := Source(name).gguf):
+        return _stored_outline(gguf.config, gguf.model_type, gguf.specs)
     if isinstance(source, DecoderConfig):
         source = source.model_dump()
     if isinstance(source, Mapping):
@@ -48,8 +52,8 @@ def read_outline(source: Model) -> Outline:
         outline = _ours(stated, file) if "format_version" in stated else _theirs(stated)
         _check_total(outline.total_parameters)
     except ValueError as error:
-        name = source if file else "The config"
-        raise ValueError(f"{name} cannot be counted, because {str(error).rstrip('.')}.") from error
+        origin = source if file else "The config"
+        raise ValueError(f"{origin} cannot be counted, because {str(error).rstrip('.')}.") from error
     return outline
 
 
@@ -78,13 +82,24 @@ def _ours(stated: Mapping[str, Any], file: Path | None) -> Outline:
     if not (source and source.has_weights):
         return decoder_outline(config, "sparsegate", torch.float32)
     # Our config does not state a precision, but the header of the weights does.
-    stored = {name: tensor.spec for name, tensor in source.tensors().items()}
-    matrices = [each for name, each in stored.items() if is_matrix(name)]
+    return _stored_outline(config, "sparsegate", {name: tensor.spec for name, tensor in source.tensors().items()})
+
+
+def _stored_outline(config: DecoderConfig, architecture: str, stored: Mapping[str, TensorSpec]) -> Outline:
+    base = {name: each for name, each in stored.items() if not name.endswith(("_a", "_b"))}
+    matrices = [each for name, each in base.items() if is_matrix(name)]
     floats = next((each.dtype for each in matrices if not each.format), torch.bfloat16)
-    outline = decoder_outline(config, "sparsegate", floats)
     formats = {each.format for each in matrices if each.format}
-    precision = min(formats, key=lambda each: each.block_bytes / each.block).name if formats else outline.precision
-    adapters = sum(math.prod(each.shape) for name, each in stored.items() if name.endswith(("_a", "_b")))
+    if all(each.pack for each in formats):
+        outline = decoder_outline(config, architecture, floats)
+        precision = min(formats, key=lambda each: each.block_bytes / each.block).name if formats else outline.precision
+    else:  # a GGUF file mixes formats by no rule of ours, so it is a precision of its own, named for the commonest
+        counts = Counter[str]()
+        for each in matrices:
+            counts[each.kind] += math.prod(each.shape) if each.format else 0
+        precision = counts.most_common(1)[0][0]
+        outline = decoder_outline(config, architecture, floats, {precision: base})
+    adapters = sum(math.prod(stored[name].shape) for name in stored.keys() - base.keys())
     notes = (f"The counts leave out the {adapters:,} parameters of its LoRA adapters.",) if adapters else ()
     return replace(outline, precision=precision, notes=notes)
 
@@ -101,16 +116,25 @@ def _theirs(stated: Mapping[str, Any]) -> Outline:
     return decoder_outline(config, stated["model_type"], stated_dtype(stated))
 
 
-def decoder_outline(config: DecoderConfig, architecture: str, stored: torch.dtype) -> Outline:
-    """Outline a model of our decoder, whose unquantised weights are `stored` so."""
+def decoder_outline(
+    config: DecoderConfig,
+    architecture: str,
+    stored: torch.dtype,
+    mixed: Mapping[str, Mapping[str, TensorSpec]] | None = None,
+) -> Outline:
+    """Outline a model of our decoder, whose unquantised weights are `stored` so. `mixed` has one more precision."""
     _check_total(config.total_parameters)  # past it, a tensor's size can overflow even on the meta device
     with without_weights():
-        tensors = Decoder(config).state_dict(keep_vars=True)
+        model = Decoder(config)
+    by_precision = {}  # as `load` holds them and `quantize` writes them
+    for name, own in (mixed or {}).items():
+        check_weights(model, {weight: spec.meta() for weight, spec in own.items()}, "its file of weights")
+        by_precision[name] = Precision().specs(config, own)
+    tensors = model.state_dict(keep_vars=True)
     source = {
         name: TensorSpec(tuple(each.shape), stored if each.is_floating_point() else each.dtype)
         for name, each in tensors.items()
     }
-    by_precision = {}  # as `load` holds them and `quantize` writes them
     for name in all_precisions():
         precision = Precision(quantize=name) if name in FORMATS else Precision(getattr(torch, name))
         with suppress(ValueError):  # none of its matrices can be quantised

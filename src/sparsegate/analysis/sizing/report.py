@@ -1,6 +1,7 @@
 """`size`: one report of what a model will cost."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -127,7 +128,7 @@ def size(
     """Count a model and estimate its costs, from its config alone. One that cannot be counted raises a ValueError.
 
     Args:
-        model: a hub id, a folder, a config.json, the contents of one, or a `DecoderConfig`.
+        model: a hub id, a folder, a GGUF file, a config.json, the contents of one, or a `DecoderConfig`.
         hardware: a name in `HARDWARE`, "local" to measure this machine's processor, or a `Hardware`.
         dtype, quantize: the precision for serving, as in `load`. By default, as stored.
         context: the tokens in a sequence. By default the model's, up to 4,096.
@@ -234,7 +235,7 @@ def _hardware(hardware: str | Hardware, model: Outline, precision: str, changes:
 
 def _main_kinds(model: Outline, precision: str) -> list[str]:
     """The model's own precision, and any other that holds a twentieth of its active parameters."""
-    shares = dict.fromkeys(all_precisions(), 0.0)
+    shares = defaultdict[str, float](float, dict.fromkeys(model.precisions, 0.0))
     for weight in model.weights:
         shares[precision_of(weight.specs[precision])] += weight.active / model.active_parameters
     return [kind for kind, share in shares.items() if kind == precision or share >= 0.05]
