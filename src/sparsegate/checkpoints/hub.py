@@ -20,17 +20,18 @@ def download(repo: str, files: list[str], revision: str | None = None, *, quiet:
         return Path(huggingface_hub.snapshot_download(repo, allow_patterns=files, revision=revision, tqdm_class=bar))
 
 
-def file_names(repo: str, snapshot: Path) -> list[str]:
-    """Those of a snapshot's commit or, if the hub does not answer, of the files that were fetched before."""
+def list_files(repo: str, revision: str | None) -> tuple[Path, list[str]]:
+    """A snapshot, and the names of its commit's files or, if the hub does not answer, of those fetched before."""
     import huggingface_hub
 
     try:
         with _explained(repo):
-            return huggingface_hub.list_repo_files(repo, revision=snapshot.name)
+            files = huggingface_hub.model_info(repo, revision=revision).siblings or []
     except OSError:
-        if fetched := [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]:
-            return fetched
-        raise
+        snapshot = download(repo, [], revision, quiet=True)  # which says what is wrong, unless it is cached
+        return snapshot, [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]
+    # Every repository has this file, and the client warns of patterns that match none.
+    return download(repo, [".gitattributes"], revision, quiet=True), [file.rfilename for file in files]
 
 
 @contextmanager

@@ -97,14 +97,15 @@ class Source:
         return sorted(set(places.values()))
 
     def _open_gguf(self) -> None:
-        from sparsegate.checkpoints.gguf import GgufModel  # the gguf package loads only where it is used
+        from sparsegate.checkpoints.gguf import GgufModel, tagged_file  # the gguf package loads only where it is used
 
         if self._repo and (tagged := _TAGGED.fullmatch(self.name)):
-            self._repo, name = tagged[1], tagged[2]
-            self.folder = hub.download(self._repo, [], self.revision, quiet=True)
+            self._repo = tagged[1]
+            self.folder, names = hub.list_files(self._repo, self.revision)
+            file = tagged_file(names, tagged[2], self._repo)
         else:
-            self._repo, self.folder, name = None, Path(self.name).parent, Path(self.name).name
-        self.gguf = GgufModel(self.folder, name, self._repo)
+            self._repo, self.folder, file = None, Path(self.name).parent, Path(self.name).name
+        self.gguf = GgufModel(self.name, self.folder, file, self._repo)
         self.config_file, self.config = self.folder / self.gguf.files[0], self.gguf.config.model_dump(mode="json")
         self.is_adapter, self.is_ours = False, True
 

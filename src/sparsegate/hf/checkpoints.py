@@ -57,6 +57,8 @@ def load(
         if adapter := Adapter(stored) if stored.is_adapter else None:
             _check_options(adapter)
         base = adapter.base if adapter else stored
+        if base.gguf:
+            raise ValueError(f"{base.name} is a GGUF file, which only our decoder runs; give the original checkpoint.")
         keys = list(adapter.tensors) if adapter else []
         model = _model(base, dtype, quantize, experts_only, whole=any(".language_model." in key for key in keys))
         origin = Origin(base, model, keys)

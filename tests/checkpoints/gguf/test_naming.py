@@ -50,13 +50,16 @@ def hub(tmp_path, monkeypatch):
 
     def snapshot_download(repo, allow_patterns, **_):
         assert repo == "someone/tiny"
-        for name in allow_patterns:
+        for name in set(allow_patterns) - {".gitattributes"}:
             shutil.copy(repository / name, snapshot)
         return snapshot
 
+    def model_info(repo, **_):
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file.name) for file in repository.iterdir()])
+
     remote = SimpleNamespace(open=lambda name: (repository / name.removeprefix("someone/tiny@commit/")).open("rb"))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: [f.name for f in repository.iterdir()])
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "HfFileSystem", lambda: remote)
     return repository, snapshot
 

@@ -10,7 +10,7 @@ from sparsegate.checkpoints import hub
 from sparsegate.checkpoints.families import UnsupportedError, family_of
 from sparsegate.checkpoints.gguf.architectures import architecture_of, llama3_scaling, transformers_config
 from sparsegate.checkpoints.gguf.container import StoredTensor, read_headers
-from sparsegate.checkpoints.gguf.naming import split_names, tagged_file
+from sparsegate.checkpoints.gguf.naming import split_names
 from sparsegate.checkpoints.gguf.vocabulary import read_tokenizer
 from sparsegate.checkpoints.gguf.weights import arrange, joined_spec, lazy_weights
 from sparsegate.models.storage import reading
@@ -21,7 +21,8 @@ class GgufModel:
     """The model in a file, or in the split files that it is one of. Making one reads their headers, and fetches none.
 
     Args:
-        name: a file's name in `folder` or, with a `repo`, its tag.
+        name: the model's, for messages.
+        file: its name in `folder`.
         repo: the repository on the hub that `folder` is a snapshot of.
 
     Attributes:
@@ -29,11 +30,10 @@ class GgufModel:
         specs: of the decoder's weights.
     """
 
-    def __init__(self, folder: Path, name: str, repo: str | None = None) -> None:
-        self._folder, self._repo = folder, repo
-        self.files = split_names(tagged_file(hub.file_names(repo, folder), name, repo) if repo else name)
-        metadata, tensors = read_headers([folder / file for file in self.files], self._open)
-        with self._explained(f"{repo}:{name}" if repo else str(folder / name)):
+    def __init__(self, name: str, folder: Path, file: str, repo: str | None = None) -> None:
+        self._folder, self._repo, self.files = folder, repo, split_names(file)
+        metadata, tensors = read_headers([folder / each for each in self.files], self._open)
+        with self._explained(name):
             stated = transformers_config(metadata, tensors)
             if divisors := tensors.pop("rope_freqs.weight", None):
                 stated["rope_scaling"] = llama3_scaling(self._bytes(divisors), stated["rope_theta"])
