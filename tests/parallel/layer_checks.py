@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from sparsegate import Balancer, MoE
+from sparsegate.functional.row_parts import RowParts
 from sparsegate.layers import PRESETS
 from sparsegate.models import Decoder
 from sparsegate.parallel import clip_grad_norm_, materialize, shard
@@ -277,7 +278,10 @@ def a_model_that_cannot_be_sharded_is_refused_untouched(_):
             super().__init__()
             self.moe, self.scale = transparent(4), nn.Parameter(torch.empty(3, device="meta"))
 
+    in_parts = transparent(4)
+    RowParts.replace(in_parts.experts, "up", map(nn.Parameter, in_parts.experts.up.detach().chunk(2, 1)))
     for model, message in [
+        (in_parts, "held as a GGUF file has them"),
         (nn.Sequential(transparent(4), transparent(3)), "num_experts=3 does not divide over 2"),
         (nn.Linear(2, 2), "holds no sparsegate.MoE"),
         (Undrawable(), "Undrawable has tensors on the meta device"),

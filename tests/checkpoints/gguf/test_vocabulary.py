@@ -57,11 +57,11 @@ def test_sentencepiece_merges_follow_from_the_scores():
 
 
 def test_the_template_the_ends_and_the_sampling_go_with_the_model(tmp_path):
-    stated = keys(eot_token_id=7, bos_token_id=0, add_bos_token=True) | {"general.sampling.top_p": 0.95}
+    stated = keys(eot_token_id=7, bos_token_id=0, add_bos_token=True) | {"general.sampling.temp": 0.95}
     model_and_file(path := tmp_path / "tiny.gguf", keys=stated)
     out, chat = sg.export(path, tmp_path / "out"), [{"role": "user", "content": "the cat"}]
     for ours in sg.load(path).tokenizer, sg.load(out).tokenizer:
-        assert (ours.start_ids, ours.end_ids, ours.sampling["top_p"]) == ((0,), (0, 7), 0.95)
+        assert (ours.start_ids, ours.end_ids, ours.sampling["temperature"]) == ((0,), (0, 7), 0.95)
         assert ours.render_chat(chat) == "user: the cat<|endoftext|>"
     theirs = AutoTokenizer.from_pretrained(out)
     assert (theirs.chat_template, theirs(TEXTS[0]).input_ids) == (TEMPLATE, [0, *ours.encode(TEXTS[0])])

@@ -49,7 +49,13 @@ _SPLITTINGS = {
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file often states only one of the tokens that end a reply, so llama.cpp knows the others by name too.
 _END_NAMES = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")
-_SAMPLING = {"top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "penalty_repeat": "repetition_penalty"}
+_SAMPLING = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+}
 
 
 def read_tokenizer(metadata: Mapping[str, Any]) -> Tokenizer | None:
