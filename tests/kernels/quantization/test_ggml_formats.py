@@ -41,7 +41,16 @@ def test_the_matmul_is_exact_for_activations_that_round_exactly(name):
     weight, numbers = random_weight(name, 37, width)
     for rows in 1, 2, 29:
         x = torch.randint(-7, 8, (rows, width)).float()
-        x[:, ::128], x[:, 1::128] = 127, 0
+        x[:, ::32], x[:, 1::32] = 127, 0
         if name != "q8_0":
             x[0] = 127  # the largest sums
         assert error(functional.linear(x, weight), x.double() @ numbers.T) < 1e-5, rows
+
+
+def test_an_outlier_coarsens_only_its_neighbours_among_the_activations_of_q8_0():
+    (weight, numbers), x = random_weight("q8_0", 37, 128), torch.randn(3, 128)
+    x[:, 0] = 1000
+    outlier_alone = x.index_fill(1, torch.arange(64, 128), 0)
+    x[:, 1:64] = outlier_alone[:, 1:64] = 0
+    got = functional.linear(x, weight).double() - functional.linear(outlier_alone, weight)
+    assert error(got, x[:, 64:].double() @ numbers[:, 64:].T) < 0.02

@@ -19,6 +19,7 @@ WIDTH_STEP = 32
 ROTATED = 128
 """How many numbers the rotation mixes."""
 
+_VECTOR_BYTES = 64 if torch.cpu.get_capabilities().get("avx512_f") else 32  # a span's codes fill whole vectors
 _GAUSSIAN_STEP = 0.3352  # of the 16 even levels that fit a unit normal best (Max, 1960)
 
 
@@ -55,6 +56,7 @@ class Format:
         levels: up to 16 uneven codes, which the unpacked ones index.
         rotated: whether each 128 numbers were multiplied by a fixed orthogonal matrix first. That spreads outliers, so
             that one scale serves them all with no calibration. Matmuls rotate their activations likewise.
+        least_span: short where the weights are so fine that rounding long runs of activations would cost more.
     """
 
     name: str
@@ -68,11 +70,12 @@ class Format:
     levels: tuple[int, ...] = ()
     has_minimums: bool = False
     rotated: bool = False
+    least_span: int = ROTATED
 
     @cached_property
     def span(self) -> int:
         """How many numbers a kernel unpacks at a time, and how many activations share a scale."""
-        return max(self.block, ROTATED)
+        return max(self.block, self.least_span)
 
     @cached_property
     def runs(self) -> int:
@@ -187,7 +190,7 @@ _ROWS = (
     # name, block, its bytes, run, code bits, zero point, unpack, pack
     Format("int8", 128, 130, 128, 8, 127.5, _unpack_int8, partial(_pack_evenly, bits=8), rotated=True),
     Format("int4", 128, 66, 128, 4, 7.5, _unpack_int4, partial(_pack_evenly, bits=4), rotated=True),
-    Format("q8_0", 32, 34, 32, 8, 128, _unpack_q8_0),
+    Format("q8_0", 32, 34, 32, 8, 128, _unpack_q8_0, least_span=_VECTOR_BYTES),
     Format("q4_0", 32, 18, 32, 4, 8, _unpack_q4_0),
     Format("q4_k", 256, 144, 32, 4, 0, _unpack_q4_k, has_minimums=True),
     Format("q5_k", 256, 176, 32, 5, 0, _unpack_q5_k, has_minimums=True),
