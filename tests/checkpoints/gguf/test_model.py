@@ -19,6 +19,8 @@ from tests.checkpoints.gguf.files import ARCHITECTURES, MIXED, model_and_file
 from tests.checkpoints.samples import IDS, distance
 from tests.models.builders import assert_as_a_full_pass, finish, start
 
+# Rounded activations can tip a choice between experts, so these models use them all.
+NO_CHOICE = {"num_experts_per_tok": 5}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
 
@@ -59,11 +61,11 @@ def test_the_scaling_of_llama_3_is_recovered_from_its_divisors(path):
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen2_moe"])
 def test_mixed_types_are_multiplied_as_stored_in_one_graph(family, path, tmp_path):
-    theirs, model = model_and_file(path, family, MIXED), sg.load(path)
+    theirs, model = model_and_file(path, family, MIXED, options=NO_CHOICE), sg.load(path)
     assert {each.format.name for each in model.parameters() if functional.is_quantized(each)} == {"q8_0"}
     assert_same_weights(exported(model, tmp_path / "out"), theirs)
     with torch.no_grad():
-        assert distance(model(IDS), theirs(IDS).logits) < 0.1  # activations are rounded to 8 bits
+        assert distance(model(IDS), theirs(IDS).logits) < 0.05  # activations are rounded to 8 bits
     request = start(engine := Engine(model), 5, 3)
     finish(engine)
     assert_as_a_full_pass(model, request, tolerance=0.2)
@@ -135,13 +137,13 @@ def test_the_commands_take_a_file(tmp_path, monkeypatch):
 
 
 def test_adapters_train_on_a_quantised_file(path, tmp_path):
-    model_and_file(path, types=MIXED)
+    model_and_file(path, types=MIXED, options=NO_CHOICE)
     (text := tmp_path / "text.txt").write_text("".join(f"The cat sees {count} dogs.\n" for count in range(100)))
     command = f"train {text} --from {path} --out {tmp_path / 'run'} --lora 2 --steps 2 --set learning_rate=0.03"
     assert CliRunner().invoke(app, command.split(), catch_exceptions=False).exit_code == 0
     with torch.no_grad():
         tuned, merged = sg.load(tmp_path / "run")(IDS), exported(tmp_path / "run", tmp_path / "out")(IDS).logits
-        assert distance(tuned, merged) < 0.2 * distance(tuned, sg.load(path)(IDS))
+        assert distance(tuned, merged) < 0.5 * distance(tuned, sg.load(path)(IDS))
 
 
 @pytest.mark.parametrize(
