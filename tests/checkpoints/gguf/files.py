@@ -15,6 +15,7 @@ ARCHITECTURES = {
     "granitemoe": "granitemoe",
     "olmoe": "olmoe",
     "qwen2_moe": "qwen2moe",
+    "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
 }
 TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}{{ eos_token }}{% endfor %}"

@@ -38,6 +38,7 @@ ARCHITECTURES = {
     "granitemoe": Architecture("granitemoe", options=_GRANITE_OPTIONS, permuted=True),
     "olmoe": Architecture("olmoe"),
     "qwen2moe": Architecture("qwen2_moe"),
+    "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", {"norm_topk_prob": True}),
 }
 

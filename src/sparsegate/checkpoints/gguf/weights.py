@@ -65,6 +65,7 @@ def arrange(tensors: Mapping[str, StoredTensor], config: DecoderConfig, *, permu
     for name, shape in shapes.items():
         names, axis = _their_names(name, left), _row_axis(shape)
         mixer = config.layers[int(name.split(".")[1])].mixer if ".attention.qkv" in name else None
+        assert isinstance(mixer, AttentionConfig | None)
         rows = _qkv_rows(mixer) if mixer and len(names) > 1 else [shape[axis] // len(names)] * len(names)
         orders = _unpermuted(mixer).split(rows) if mixer and permuted else [None] * len(names)
         parts = [
