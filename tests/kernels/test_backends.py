@@ -77,7 +77,7 @@ def card(pretend):
 def test_what_auto_takes_on_a_gpu(card, pretend, generation, dtype, quantized, works, expected):
     trial = pytest.importorskip("sparsegate.kernels.triton.trial")
     card(generation)
-    pretend(trial, "passes", lambda device, dtype, rows: works)
+    pretend(trial, "passes", lambda *problem: works)
     assert backends.groups_class("auto", torch.device("cuda"), dtype, 512, quantized).__name__ == expected
 
 

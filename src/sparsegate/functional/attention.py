@@ -184,9 +184,10 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float, window:
     if 1 < length < seen or (window is not None and window < seen):
         visible = torch.ones(length, seen, dtype=torch.bool, device=keys.device).tril(seen - length)
         visible = visible if window is None else visible.triu(seen - length + 1 - window)
-    if keys.is_cuda and (visible is not None or keys.dtype == torch.float32):
+    group = queries.shape[2] // keys.shape[1]
+    if keys.is_cuda and group > 1 and (visible is not None or keys.dtype == torch.float32):
         # The fused kernel for these takes no shared heads, and torch's fallback would hold every score.
-        keys, values = (each.repeat_interleave(queries.shape[2] // keys.shape[1], 1) for each in (keys, values))
+        keys, values = (each.repeat_interleave(group, 1) for each in (keys, values))
     causal, grouped = visible is None and length == seen, queries.shape[2] != keys.shape[1]
     return scaled_dot_product_attention(
         queries.transpose(1, 2), keys, values, visible, is_causal=causal, scale=scale, enable_gqa=grouped

@@ -141,7 +141,7 @@ def _prefers_triton(device: torch.device | str, dtype: torch.dtype, rows: float,
         return False
     from sparsegate.kernels.triton import trial
 
-    return trial.passes(device, dtype, rows)
+    return trial.passes(device, dtype, rows, quantized)
 
 
 @cache

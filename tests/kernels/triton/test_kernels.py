@@ -47,6 +47,13 @@ def test_each_tile_matches_the_oracle_past_its_edges(device, rows, d, f, layout,
     assert {each["stack_map"] is not None for each in wide} == {tiles.choose(device, 2, rows).matmul.tma}
 
 
+def test_the_copy_engine_stores_no_half_that_ends_within_16_bytes(device, launches):
+    """A card would write on into the other half, which the interpreter does not."""
+    cases.check(*cases.make(130, d=32, f=36, e=2, dtype=torch.float16, device=device), backend="triton")
+    gated = [each for name, each in launches if name == "multiply" and each["second"]]
+    assert [each["second_map"] for each in gated] == [None, None]
+
+
 def test_an_interleaved_gate_matches_the_oracle_in_the_largest_tile(device):
     ids, tensors = cases.make(130, d=32, f=144, e=2, dtype=torch.float16, bias=True, device=device)
     tensors["up"], swiglu = cases.laid_out(tensors["up"], "transposed"), oracle.ACTIVATIONS["swiglu"]
@@ -111,7 +118,7 @@ def test_a_dense_layer_matches_torch(device):
 @pytest.mark.parametrize("rows", [3, 20], ids=["in the matmul", "beforehand"])
 def test_ggml_blocks_are_decoded_as_the_gguf_package_does(device, launches, name, rows):
     weight, numbers = ggml.random_weight(name, 37, 288 if FORMATS[name].block == 32 else 512)
-    x = torch.randn(rows, weight.shape[1])
+    x, weight = torch.randn(rows, weight.shape[1]), weight.with_blocks(cases.laid_out(weight.blocks, "transposed"))
     out = functional.linear(x.to(device), weight.to(device), backend="triton")
     assert ggml.error(out.cpu(), x.double() @ numbers.T) < 1e-5
     assert [each["table"] is not None for name, each in launches if name == "multiply"] == [rows == 3]
@@ -149,8 +156,12 @@ def test_the_trial_notices_a_wrong_gradient_and_a_failure(device, monkeypatch, c
     def no_compiler(*arguments, **options):
         raise RuntimeError("Failed to find C compiler")
 
-    passes, seeded = partial(trial._passes.__wrapped__, device, torch.float16, 128), torch.get_rng_state()
+    def passes(rows=16, quantized=True):
+        return trial._passes.__wrapped__(device, torch.float16, tiles.choose(device, 2, rows), quantized)
+
+    seeded = torch.get_rng_state()
     assert passes()
+    assert passes(32, quantized=False)
     assert torch.equal(torch.get_rng_state(), seeded)
     monkeypatch.setattr(groups.TritonGroups, "to_pairs", lambda self, values: values[:, None])
     assert not passes()

@@ -39,21 +39,22 @@ class TritonGroups(Groups):
     def __init__(self, ids: Tensor, experts: int, rows: int, dtype: torch.dtype) -> None:
         if ids.numel() > MAX_PAIRS:
             raise ValueError(f"{ids.numel():,} pairs exceed the triton backend's {MAX_PAIRS:,}; split the tokens.")
-        self.ids, self.experts, self.rows, self.dtype, self.device = ids, experts, rows, dtype, ids.device
+        self.ids, self.device = ids.contiguous(), ids.device
+        self.experts, self.rows, self.dtype = experts, rows, dtype
         self.tiles = tiles.choose(self.device, dtype.itemsize, rows / experts)
         self.few_rows = self.tiles.matmul.rows == _FEW_ROWS
         self.tables: pairs.Tables | None = None
 
     @classmethod
     def sort(cls, expert_ids: Tensor, num_experts: int, max_rows: int, dtype: torch.dtype) -> Groups:
-        self = cls(expert_ids.contiguous(), num_experts, max_rows, dtype)
+        self = cls(expert_ids, num_experts, max_rows, dtype)
         if not (self.few_rows and expert_ids.numel() == max_rows <= MAX_UNSORTED):
             self._sorted()
         return self
 
     @classmethod
     def dense(cls, like: Tensor, dtype: torch.dtype) -> Groups:
-        return cls.sort(like.new_zeros(len(like), 1, dtype=torch.int32), 1, len(like), dtype)
+        return cls.sort(like.new_zeros((), dtype=torch.int32).expand(len(like), 1), 1, len(like), dtype)
 
     @property
     def row_of_pair(self) -> Tensor:  # type: ignore[override]
@@ -171,6 +172,7 @@ class TritonGroups(Groups):
         columns, wide = stack.shape[1] // parts, tile.columns // parts
         table = unpacking = None
         if is_quantized(stack):
+            stack = stack if stack.blocks.stride(2) == 1 else stack.with_blocks(stack.blocks.contiguous())
             unpack, table = quantized.unpacking(stack.format, self.device)
             unpacking = unpack, stack.format.block, stack.format.block_bytes
             left = quantized.rotated(left) if stack.format.rotated else left

@@ -64,8 +64,12 @@ def tensor_map(tensor: Tensor, block: list[int]) -> TensorDescriptor | None:
 
 
 def ragged_map(matrix: Tensor, block: list[int]) -> TensorDescriptor | None:
-    """A `tensor_map` whose last row is given at each use, so that a block ends with its expert's rows."""
-    return create_ragged_descriptor(matrix, block) if is_mappable(matrix) else None
+    """A `tensor_map` whose last row is given at each use, so that a block ends with its expert's rows.
+
+    The copy engine writes 16 bytes at a time, so it would overrun a row that ends between two such steps.
+    """
+    is_whole = matrix.shape[1] * matrix.itemsize % 16 == 0
+    return create_ragged_descriptor(matrix, block) if is_whole and is_mappable(matrix) else None
 
 
 def precision(dtype: torch.dtype) -> str:

@@ -1,6 +1,7 @@
 """Quantised weights: a format's unpacking as a Triton function, and the two kernels' parts that call it."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -77,7 +78,7 @@ def unpacking(format: Format, device: torch.device) -> tuple[Any, Tensor]:
 
     result = tuple(numbers(*each) for each in enumerate(pieces))
     function = jit("at, inside, table", blocks.at.lines, result, _bytes, _number)
-    return function, torch.tensor(blocks.table or [0], dtype=torch.float32, device=device)
+    return function, _lasting(torch.tensor(blocks.table or [0], dtype=torch.float32, device="cpu"), device)
 
 
 @triton.jit
@@ -132,4 +133,10 @@ def _mixed(numbers: Tensor, matrix: Tensor) -> Tensor:
 
 @cache
 def _rotation(device: torch.device, dtype: torch.dtype) -> Tensor:
-    return rotation(device).to(dtype)
+    return _lasting(rotation(torch.device("cpu")).to(dtype), device)
+
+
+def _lasting(tensor: Tensor, device: torch.device) -> Tensor:
+    """Another thread makes the copy. This one may allocate from a CUDA graph's pool, where nothing may be kept."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(tensor.to, device).result()
