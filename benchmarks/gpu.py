@@ -169,7 +169,7 @@ def sweep(options):
             best = min(times, key=times.get)
             yield [step, tuple(current), f"{times[current] * 1e6:.0f}", tuple(best), f"{times[best] * 1e6:.0f}"]
 
-    print("\nTiles are (rows, columns, depth, warps, stages, tma); times are in microseconds.")
+    print(f"\nTiles are ({', '.join(tiles.Tile._fields)}); times are in microseconds.")
     table(["Step", "The table's", "Time", "The fastest", "Time"], itertools.chain.from_iterable(map(rows_of, entries)))
 
 
@@ -181,6 +181,9 @@ def neighbours(tile):
         "warps": [4, 8],
         "stages": [max(2, tile.stages - 1), tile.stages + 1],
         "tma": [False],
+        "strip": [max(32, tile.strip // 2), 2 * tile.strip],
+        "tma_stores": [False, tile.tma],
+        "persistent": [False, tile.tma_stores],
     }
     return {tile, *(tile._replace(**{name: value}) for name, values in changes.items() for value in values)}
 

@@ -1,6 +1,7 @@
 """The backend's steps: tensors become launches."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -102,6 +103,7 @@ class TritonGroups(Groups):
         height, width = left.tensor.shape[1], right.tensor.shape[1]
         tile, tables = self.tiles.weight_gradient, self._sorted()
         out = torch.empty(self.experts, height, width, dtype=dtype, device=self.device)
+        # The gathered operand is the slower to fetch, so it gets the tile's short side.
         high, wide = (tile.columns, tile.rows) if right.by_token else (tile.rows, tile.columns)
         high, wide = tiles.fit(high, height), tiles.fit(wide, width)
 
@@ -114,14 +116,11 @@ class TritonGroups(Groups):
             self.experts * -(-height // high) * -(-width // wide),
             self.device,
             *(tables.offsets, tables.token_of_row, *operand(left, high), *operand(right, wide)),
-            *(out, tensor_map(out, [1, high, wide]) if tile.stores else None, left.by_token, right.by_token),
-            *(high, wide, tile.depth, tile.persistent, precision(self.dtype)),
+            *(out, tensor_map(out, [1, high, wide]) if tile.tma_stores else None, left.by_token, right.by_token),
+            *(high, wide, tile.depth, precision(self.dtype)),
             num_warps=tile.warps,
             # Triton shares the stages between a load and the load of its addresses.
-            num_stages=2 * tile.stages - 1
-            if (left.by_token or right.by_token) and not tile.persistent
-            else tile.stages,
-            maxnreg=tile.registers,
+            num_stages=2 * tile.stages - 1 if left.by_token or right.by_token else tile.stages,
         )
         return out
 
@@ -189,21 +188,21 @@ class TritonGroups(Groups):
             stack_map = tensor_map(stack.mT.unflatten(2, (parts, columns)), [1, tile.depth, parts, wide])
         elif tile.tma:
             stack_map = tensor_map(stack.unflatten(1, (parts, columns)), [1, parts, wide, tile.depth])
-        written: list[Any] = [None] * 6
-        for i, each in enumerate(outputs):
-            written[2 * i] = Matrix.of(each)
-            if tile.stores and each.dtype == self.dtype and columns:
-                written[2 * i + 1] = ragged_map(each, [tile.rows, strip * each.shape[1] // columns])
-        is_plain = not others and stack_map is not None and (not tile.stores or all(written[1 : 2 * len(outputs) : 2]))
-        persistent = tile.persistent and is_plain and is_mappable(left)
+        maps = [
+            ragged_map(each, [tile.rows, strip * each.shape[1] // columns])
+            if tile.tma_stores and each.dtype == self.dtype and columns
+            else None
+            for each in outputs
+        ]
+        written = [*chain(*zip(map(Matrix.of, outputs), maps, strict=True)), *[None, None] * (3 - len(outputs))]
+        # Only one loop over aligned operands gains, and only then is there shared memory to spare for the results.
+        persistent = tile.persistent and not others and all([stack_map, *maps]) and is_mappable(left)
 
         tables = self.tables
         programs = (tables.slots.shape[0] // 3 if tables else self.rows) * -(-columns // wide)
         launch(
             matmul.multiply,
-            min(programs, tiles.multiprocessors(self.device) * (2 if tile.registers else 1))
-            if persistent
-            else programs,
+            min(programs, tiles.multiprocessors(self.device)) if persistent else programs,
             self.device,
             *((tables.slots, tables.token_of_row, None) if tables else (None, None, self.ids)),
             *(self.rows, self.ids.shape[1], self.experts),
@@ -213,7 +212,6 @@ class TritonGroups(Groups):
             *(rows.by_token, parts, by_columns, persistent, precision(self.dtype)),
             num_warps=tile.warps,
             num_stages=tile.stages,
-            maxnreg=tile.registers,
         )
 
 

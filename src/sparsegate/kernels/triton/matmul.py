@@ -202,7 +202,6 @@ def weight_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    AHEAD: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     """One program owns a tile of one expert's result, and walks that expert's rows, if it has any."""
@@ -212,14 +211,10 @@ def weight_gradient(
     i, j = _grouped_order(tl.program_id(0) % (down * across), down, across)
     start, stop, step = tl.load(offsets + expert), tl.load(offsets + expert + 1), tl.arange(0, DEPTH)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    token = tl.load(token_of_row + start + step, start + step < stop, other=0)
     for first in range(start, stop, DEPTH):
-        if not AHEAD:
-            token = tl.load(token_of_row + first + step, first + step < stop, other=0)
+        token = tl.load(token_of_row + first + step, first + step < stop, other=0)
         lefts = _read(left, left_map, token, LEFT_BY_TOKEN, first, stop, i * ROWS, ROWS)
         rights = _read(right, right_map, token, RIGHT_BY_TOKEN, first, stop, j * COLUMNS, COLUMNS)
-        if AHEAD:
-            token = tl.load(token_of_row + first + DEPTH + step, first + DEPTH + step < stop, other=0)
         total = tl.dot(tl.trans(lefts), rights, total, input_precision=PRECISION)
     if out_map is None:
         line, column = i * ROWS + tl.arange(0, ROWS), j * COLUMNS + tl.arange(0, COLUMNS)

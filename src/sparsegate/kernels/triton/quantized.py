@@ -1,4 +1,4 @@
-"""Quantised weights: a format's unpacking as a Triton function, and the two kernels' parts that call it."""
+"""Quantised weights: a format's unpacking as a Triton function, for the matmul and for decoding a whole stack."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -83,7 +83,10 @@ def unpacking(format: Format, device: torch.device) -> tuple[Any, Tensor]:
 
 @triton.jit
 def read(lines, exists, done, width, table, FORMAT: tl.constexpr, SPAN: tl.constexpr):
-    """The pieces of numbers `done` to `done + SPAN` in the rows that start at `lines`. Past a row they are finite."""
+    """The pieces of numbers `done` to `done + SPAN` in the rows that start at `lines`. Past a row they are finite.
+
+    FORMAT is the function of `unpacking`, the numbers in a block, and its bytes.
+    """
     block = done // FORMAT[1] + tl.arange(0, SPAN // FORMAT[1])[None, :, None]
     inside = exists[:, None, None] & (block * FORMAT[1] < width)
     return FORMAT[0](lines[:, None, None] + block * FORMAT[2], inside, table)

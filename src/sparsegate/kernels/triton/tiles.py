@@ -15,10 +15,9 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     tma: bool = False  # whether Hopper's copy engine fetches the operands that are not gathered
-    strip: int = 32
-    stores: bool = False
-    persistent: bool = False
-    registers: int | None = None
+    strip: int = 32  # the columns that an epilogue finishes at a time
+    tma_stores: bool = False  # whether the copy engine also writes the results
+    persistent: bool = False  # whether a program stays on its multiprocessor, and makes tile after tile
 
 
 class Tiles(NamedTuple):
@@ -57,10 +56,10 @@ TABLE: dict[tuple[int, int], list[Tiles]] = {
         *_FEW_ROWS,
         _alike(Tile(64, 128, 64, 4, 4, tma=True), weight_gradient=Tile(128, 128, 32, 8, 3)),
         Tiles(
-            matmul=Tile(128, 256, 64, 8, 4, True, 128, True, True),
-            activate=Tile(128, 256, 64, 8, 4, True, 64, True),
-            activate_backward=Tile(128, 128, 64, 8, 4, True, 32, True),
-            weight_gradient=Tile(128, 256, 64, 8, 4, True, 32, True, True),
+            matmul=Tile(128, 256, 64, 8, 4, tma=True, strip=128, tma_stores=True, persistent=True),
+            activate=Tile(128, 256, 64, 8, 4, tma=True, strip=64, tma_stores=True),
+            activate_backward=Tile(128, 128, 64, 8, 4, tma=True, tma_stores=True),
+            weight_gradient=Tile(128, 256, 64, 8, 4, tma=True, tma_stores=True),
         ),
     ],
     (80, 4): _FP32,
