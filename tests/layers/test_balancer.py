@@ -259,7 +259,7 @@ def test_no_tensors_pile_up_when_metrics_are_never_read():
         gc.collect()
         return sum(type(each) is torch.Tensor for each in gc.get_objects())
 
-    assert live_tensors_after(3) == live_tensors_after(100)
+    assert live_tensors_after(3) >= live_tensors_after(100)  # what earlier tests left may be freed in between
 
 
 def test_a_foreign_router_gets_the_same_loss_and_bias_updates():
