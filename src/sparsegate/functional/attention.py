@@ -8,7 +8,7 @@ from torch.autograd.function import Function
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparsegate.functional.derivatives import Gradients, first_derivative
-from sparsegate.functional.fusion import can_fuse
+from sparsegate.functional.fusion import can_fuse, untraced
 from sparsegate.kernels.backends import has_cpu_kernels
 from sparsegate.kernels.paging import PAGE, PagedState, Span
 
@@ -60,8 +60,7 @@ def attention(
             return _attend_paged(queries, keys, values, scale, window, state)
         from sparsegate.kernels.cpu.attention import attend_paged
 
-        run = torch.compiler.disable(attend_paged) if torch.compiler.is_compiling() else attend_paged
-        return run(queries, keys, values, scale, window, state)
+        return untraced(attend_paged)(queries, keys, values, scale, window, state)
     if _wants_gradient(queries, keys, values) or not _gains_from_kernel(queries, keys, values):
         return _attend(queries, keys.transpose(1, 2), values.transpose(1, 2), scale, window)
     from sparsegate.kernels.cpu.attention import attend

@@ -1,5 +1,6 @@
 """When a function may call a CPU kernel directly, out of sight of torch's dispatcher."""
 
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 
@@ -34,6 +35,11 @@ def can_fuse(*tensors: Tensor, dtype: torch.dtype | None = None) -> bool:
         and has_cpu_kernels(each.device, dtype or each.dtype)
         for each in tensors
     )
+
+
+def untraced(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a kernel that has to run even under `torch.compile`, since only it knows the order of a state."""
+    return torch.compiler.disable(kernel) if torch.compiler.is_compiling() else kernel
 
 
 @cache

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
 from sparsegate.functional.checks import without_autocast
-from sparsegate.functional.fusion import can_fuse
+from sparsegate.functional.fusion import can_fuse, untraced
 from sparsegate.kernels.backends import has_cpu_kernels
 from sparsegate.kernels.paging import RecurrentState, history_size, matrices_size
 
@@ -30,7 +30,7 @@ def short_convolution(x: Tensor, weight: Tensor, state: RecurrentState | None = 
     if _takes_kernel(state, x, weight):
         from sparsegate.kernels.cpu.recurrent import convolve
 
-        return _untraced(convolve)(x, weight, state).to(x.dtype)
+        return untraced(convolve)(x, weight, state).to(x.dtype)
     return _scan(partial(_convolve, weight), (len(weight) - 1, x.shape[2]), [x], state)
 
 
@@ -63,7 +63,7 @@ def gated_delta_rule(
     if _takes_kernel(state, *tokens, a_log, dt_bias):
         from sparsegate.kernels.cpu.recurrent import delta_rule
 
-        return _untraced(delta_rule)(*tokens, a_log, dt_bias, _NORM_EPS, state).to(queries.dtype)
+        return untraced(delta_rule)(*tokens, a_log, dt_bias, _NORM_EPS, state).to(queries.dtype)
     return _scan(partial(_delta_rule, a_log, dt_bias), shape, tokens, state)
 
 
@@ -77,10 +77,6 @@ def _takes_kernel(state: RecurrentState | None, *tensors: Tensor) -> bool:
     if state is not None:
         return has_cpu_kernels(tensors[0].device, state_dtype(tensors[0].dtype))
     return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)) and can_fuse(*tensors)
-
-
-def _untraced(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compiler.disable(kernel) if torch.compiler.is_compiling() else kernel
 
 
 def _check_rule(queries: Tensor, keys: Tensor, values: Tensor, beta_dt: Tensor, a_log: Tensor, dt_bias: Tensor) -> None:

@@ -13,7 +13,7 @@ from sparsegate.analysis.sizing import ceilings
 from sparsegate.analysis.sizing.hardware import Achieved, Hardware
 from sparsegate.analysis.sizing.reading import decoder_outline
 from sparsegate.checkpoints.precision import is_matrix
-from sparsegate.kernels.backends import choose_backend
+from sparsegate.kernels.backends import has_cpu_kernels
 from sparsegate.kernels.quantization import FORMATS
 from sparsegate.layers import MoEConfig
 from sparsegate.models import Decoder, DecoderConfig, Engine, Sampling
@@ -29,7 +29,7 @@ _PROMPT, _ROUNDS, _STEPS = 256, 7, 12
 
 def measure(kinds: Iterable[str]) -> Hardware:
     """Measure the processor, on torch's threads, with each of these kinds of weight. Takes a few seconds for each."""
-    if choose_backend("auto", "cpu", torch.float32) != "cpu":
+    if not has_cpu_kernels("cpu"):
         raise ValueError("Our CPU kernels do not run here, so cannot measure it; give tflops, bandwidth and memory.")
     if (free := free_memory(torch.device("cpu"))) < 3 * _PROBE_BYTES:
         raise MemoryError(f"Measuring takes {gibibytes(3 * _PROBE_BYTES)}, and {gibibytes(free)} is free; free some.")

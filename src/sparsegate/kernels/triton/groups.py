@@ -172,8 +172,7 @@ class TritonGroups(Groups):
         table = unpacking = None
         if is_quantized(stack):
             stack = stack if stack.blocks.stride(2) == 1 else stack.with_blocks(stack.blocks.contiguous())
-            unpack, table = quantized.unpacking(stack.format, self.device)
-            unpacking = unpack, stack.format.block, stack.format.block_bytes
+            unpacking, table = quantized.unpacking(stack.format, self.device)
             left = quantized.rotated(left) if stack.format.rotated else left
         thin: tuple[Matrix | None, Stack | None] = None, None
         if others:

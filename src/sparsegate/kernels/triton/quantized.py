@@ -54,10 +54,11 @@ class _Blocks:
 
 
 @cache
-def unpacking(format: Format, device: torch.device) -> tuple[Any, Tensor]:
-    """The function (at, inside, table) -> the numbers of the blocks `at` [rows, blocks, 1], and its table.
+def unpacking(format: Format, device: torch.device) -> tuple[tuple[Any, int, int], Tensor]:
+    """A format as a kernel's FORMAT, and its table. FORMAT is a function, the numbers in a block, and its bytes.
 
-    The numbers come in equal pieces [rows, blocks, length]. Joining them would cost a trip through shared memory.
+    The function takes (at, inside, table), and gives the numbers of the blocks `at` [rows, blocks, 1]. They come in
+    equal pieces [rows, blocks, length]. Joining them would cost a trip through shared memory.
     """
     blocks = _Blocks()
     pieces, scales, minimums = format.unpack(blocks)
@@ -78,15 +79,13 @@ def unpacking(format: Format, device: torch.device) -> tuple[Any, Tensor]:
 
     result = tuple(numbers(*each) for each in enumerate(pieces))
     function = jit("at, inside, table", blocks.at.lines, result, _bytes, _number)
-    return function, _lasting(torch.tensor(blocks.table or [0], dtype=torch.float32, device="cpu"), device)
+    table = torch.tensor(blocks.table or [0], dtype=torch.float32, device="cpu")
+    return (function, format.block, format.block_bytes), _lasting(table, device)
 
 
 @triton.jit
 def read(lines, exists, done, width, table, FORMAT: tl.constexpr, SPAN: tl.constexpr):
-    """The pieces of numbers `done` to `done + SPAN` in the rows that start at `lines`. Past a row they are finite.
-
-    FORMAT is the function of `unpacking`, the numbers in a block, and its bytes.
-    """
+    """The pieces of numbers `done` to `done + SPAN` in the rows that start at `lines`. Past a row they are finite."""
     block = done // FORMAT[1] + tl.arange(0, SPAN // FORMAT[1])[None, :, None]
     inside = exists[:, None, None] & (block * FORMAT[1] < width)
     return FORMAT[0](lines[:, None, None] + block * FORMAT[2], inside, table)
@@ -117,7 +116,7 @@ def dequantize(stack: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     width = blocks.shape[1] // format.block_bytes * format.block
     out, (unpack, table) = blocks.new_empty(*stack.shape[:-1], width, dtype=dtype), unpacking(format, stack.device)
     programs = -(-len(blocks) // _DECODED_ROWS) * -(-width // _DECODED_WIDTH)
-    sizes = (unpack, format.block, format.block_bytes), _DECODED_ROWS, _DECODED_WIDTH
+    sizes = unpack, _DECODED_ROWS, _DECODED_WIDTH
     launch(_decode, programs, stack.device, Matrix.of(blocks), table, out, len(blocks), width, *sizes)
     return (_mixed(out, _rotation(out.device, dtype).T) if format.rotated else out)[..., : stack.shape[-1]]
 
